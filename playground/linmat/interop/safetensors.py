@@ -5,10 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-import secrets
-import shutil
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -18,6 +15,7 @@ from ..array import Array
 from ..device import DeviceLike, best, chosen, resolve
 from ..dtypes import NDArray
 from ..errors import ArgumentError, DTypeError, FormatError
+from ..files import replacing
 from ..ops.creation import from_bits
 from . import gpu_tensors
 
@@ -163,20 +161,10 @@ def save_safetensors(
         offset += bits.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f"linmat-{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for name in layout:
-                file.write(coded[name][1].reshape(-1).view(np.uint8).data)
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+    with replacing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in layout:
+            file.write(coded[name][1].reshape(-1).view(np.uint8).data)
 
 
 def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:

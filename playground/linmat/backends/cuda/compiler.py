@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import sys
-import tempfile
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -14,18 +12,12 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from ...cache import folder, write_atomically
 from ...errors import DeviceError
 from .kernel import Source
 
 _MAX_CACHED_FILES = 2048
 _DIGEST_BYTES = 32
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LINMAT_CACHE_DIR"):
-        return Path(chosen, "cuda")
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "linmat", "cuda")
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -48,8 +40,8 @@ def architectures() -> list[int]:
 
 @cache
 def _files() -> dict[str, bytes]:
-    folder = resources.files("linmat.native") / "cuda"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
+    sources = resources.files("linmat.native") / "cuda"
+    return {file.name: file.read_bytes() for file in sources.iterdir() if file.name.endswith((".cu", ".cuh"))}
 
 
 def _headers() -> dict[str, bytes]:
@@ -59,24 +51,20 @@ def _headers() -> dict[str, bytes]:
 def image(source: Source, capability: int, *, rebuild: bool = False) -> bytes:
     """The loadable code for a card. A cache that is damaged, or cannot be written, only costs time."""
     identity = repr((source, capability, version(), _files()[source.filename], _headers()))
-    path = cache_folder() / hashlib.sha256(identity.encode()).hexdigest()
+    path = folder() / "cuda" / hashlib.sha256(identity.encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = b"" if rebuild else path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
     code = build(source, capability)
-    with contextlib.suppress(OSError):
-        _store(path, hashlib.sha256(code).digest() + code)
+    if write_atomically(path, hashlib.sha256(code).digest() + code):
+        with contextlib.suppress(OSError):
+            _trim(path.parent)
     return code
 
 
-def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Another process may be filling the same cache, and must never see half a file.
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        partial.write(content)
-    os.replace(partial.name, path)
-    files = list(path.parent.iterdir())
+def _trim(place: Path) -> None:
+    files = list(place.iterdir())
     if len(files) > _MAX_CACHED_FILES:
         for old in sorted(files, key=os.path.getmtime)[: _MAX_CACHED_FILES // 4]:
             old.unlink(missing_ok=True)

@@ -1,0 +1,28 @@
+"""The folder for what can be made again: compiled kernels and tuning results. Losing it only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from .files import replacing
+
+
+def folder() -> Path:
+    """`LINMAT_CACHE_DIR`, or `linmat` in the user's cache folder. It need not exist yet."""
+    if chosen := os.environ.get("LINMAT_CACHE_DIR"):
+        return Path(chosen)
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache"), "linmat")
+
+
+def write_atomically(path: Path, data: bytes) -> bool:
+    """Whether `path` now holds `data`. Its folder is made, and other processes see the old file or the new one."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(data)
+        return True
+    return False
