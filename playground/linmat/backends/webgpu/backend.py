@@ -61,7 +61,7 @@ class WebGpuBackend:
 
     def __init__(self, driver: Driver, tuning: Tuning) -> None:
         self.driver = driver
-        self.target = Target(driver.limits, tuning, driver.integer_dot)
+        self.target = Target(driver.limits, tuning, driver.features)
         self.pool = Pool(driver, self._flush_if_used)
         self._lock = threading.RLock()
         self._pipelines: dict[str, Any] = {}

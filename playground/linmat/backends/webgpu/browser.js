@@ -5,6 +5,8 @@
   const MAX_BIND_GROUPS = 4096;
   const MAX_KEPT_STAGING = 64 << 20;
   const MAX_UNSENT_BYTES = 8 << 20;
+  const MATRICES = "chromium-experimental-subgroup-matrix";
+  const WANTED_FEATURES = ["timestamp-query", "shader-f16", "subgroups", MATRICES];
 
   const requestAdapter = () => navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
 
@@ -28,11 +30,29 @@
     queries = null;
     failure = null;
 
-    constructor(device, onFailure) {
+    constructor(device, info, onFailure) {
       this.device = device;
+      this.info = info;
       this.onFailure = onFailure;
       device.lost.then((info) => this.fail(`${info.message || "the browser ended it"} (${info.reason})`));
       device.onuncapturederror = (event) => this.fail(event.error.message);
+    }
+
+    // The optional features under the names that driver.py gives them, with spaces between.
+    features() {
+      const { device, info } = this;
+      const speaks = (name) => navigator.gpu.wgslLanguageFeatures?.has(name);
+      const f16 = device.features.has("shader-f16");
+      const subgroups = device.features.has("subgroups") && speaks("subgroup_id");
+      const suits = (c) => [c.componentType, c.resultComponentType, c.M, c.N, c.K].join() === "f16,f32,16,16,16";
+      const matrices = device.features.has(MATRICES) && [...(info.subgroupMatrixConfigs ?? [])].some(suits);
+      const found = {
+        "integer-dot": speaks("packed_4x8_integer_dot_product"),
+        "shader-f16": f16,
+        subgroups,
+        "subgroup-matrix": matrices && f16 && subgroups && info.subgroupMinSize === 32 && info.subgroupMaxSize === 32,
+      };
+      return Object.keys(found).filter((name) => found[name]).join(" ");
     }
 
     fail(message) {
@@ -208,8 +228,6 @@
       return JSON.stringify({ name, fallback: Boolean(isFallbackAdapter ?? adapter.isFallbackAdapter) });
     },
 
-    hasIntegerDot: () => navigator.gpu.wgslLanguageFeatures?.has("packed_4x8_integer_dot_product"),
-
     // An adapter gives only one device, so each opening asks for a new adapter.
     async open(full, limitNames, onFailure) {
       const adapter = await requestAdapter();
@@ -217,9 +235,9 @@
       const names = full ? limitNames.split(",") : [];
       const device = await adapter.requestDevice({
         requiredLimits: Object.fromEntries(names.map((name) => [name, adapter.limits[name]])),
-        requiredFeatures: full && adapter.features.has("timestamp-query") ? ["timestamp-query"] : [],
+        requiredFeatures: full ? WANTED_FEATURES.filter((name) => adapter.features.has(name)) : [],
       });
-      return new Driver(device, onFailure);
+      return new Driver(device, adapter.info, onFailure);
     },
   };
 })()

@@ -91,7 +91,7 @@ class BrowserDriver:
     def __init__(self) -> None:
         self.limits = Limits()
         self.tick_ns: float | None = None
-        self.integer_dot = False
+        self.features: frozenset[str] = frozenset()
         self.failure: str | None = None
         self._js: Any = None
         self._ids = itertools.count(1)
@@ -103,7 +103,7 @@ class BrowserDriver:
         except JsException as error:
             raise DeviceError(f"the browser could not open its GPU: {error}") from error
         self.limits = Limits(*(int(getattr(self._js.device.limits, name)) for name in LIMIT_NAMES))
-        self.integer_dot = full and bool(_helper().hasIntegerDot())
+        self.features = frozenset(self._js.features().split() if full else [])
         self.tick_ns = 1.0 if self._js.device.features.has("timestamp-query") else None
 
     def _fail(self, message: str) -> None:
@@ -126,12 +126,19 @@ class BrowserDriver:
     def write(self, buffer: Any, offset: int, data: NDArray) -> None:
         self._js.write(buffer, offset, data)
 
+    def _compile(self, source: str, written: Sequence[bool], answer: bool) -> tuple[_Object, Any]:
+        pipeline = _Object(next(self._ids), self._dropped)
+        return pipeline, self._js.createPipeline(pipeline.id, source, "".join("rw"[flag] for flag in written), answer)
+
     def create_pipeline(self, source: str, written: Sequence[bool]) -> _Object:
-        pipeline, wait = _Object(next(self._ids), self._dropped), can_run_sync()
-        verdict = self._js.createPipeline(pipeline.id, source, "".join("rw"[flag] for flag in written), wait)
+        pipeline, verdict = self._compile(source, written, wait := can_run_sync())
         if wait and (message := run_sync(verdict)):
             raise DeviceError(f"compiling a shader failed: {message}")
         return pipeline
+
+    async def check_shader(self, source: str, written: Sequence[bool]) -> str:
+        message: str = await self._compile(source, written, True)[1]
+        return message and f"compiling a shader failed: {message}"
 
     def create_dispatch(
         self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]

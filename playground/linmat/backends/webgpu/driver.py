@@ -33,14 +33,23 @@ LIMIT_NAMES = (
 """The specification's names for the fields of `Limits`."""
 
 
+INTEGER_DOT = "integer-dot"
+"""WGSL has dot4I8Packed."""
+F16 = "shader-f16"
+SUBGROUPS = "subgroups"
+"""Subgroup operations, with the built-in `subgroup_id`."""
+MATRICES = "subgroup-matrix"
+"""16×16×16 subgroup matrices of float16 with float32 sums, on subgroups of 32."""
+
+
 class Driver(Protocol):
     """One GPUDevice. Only one thread at a time calls it, and its errors are linmat's own."""
 
     limits: Limits
     tick_ns: float | None
     """The unit of its timestamps, or None if it has none."""
-    integer_dot: bool
-    """Whether its WGSL has dot4I8Packed."""
+    features: frozenset[str]
+    """Which of the optional features above it has."""
     failure: str | None
     """Why the device can no longer be trusted: it was lost, or it dropped work."""
 
@@ -56,6 +65,9 @@ class Driver(Protocol):
 
     def create_pipeline(self, source: str, written: Sequence[bool]) -> Any:
         """Binding 0 is the parameters. `written` has an entry for each storage binding after it."""
+
+    async def check_shader(self, source: str, written: Sequence[bool]) -> str:
+        """Why `create_pipeline` would fail, or "". It spares the device even in a browser that cannot block."""
 
     def create_dispatch(
         self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]

@@ -10,6 +10,7 @@ from ...errors import OutOfMemoryError
 from ...plan.elementwise import copy
 from ...plan.specs import UNIT, Quantize, QuantizedGemm, Scratch
 from ...plan.view import View, ceil_div
+from .driver import INTEGER_DOT
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target, halves
@@ -77,7 +78,7 @@ def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[K
         "THREADS": threads,
         "ROWS": rows,
         "UNROLL": unroll,
-        "INTEGER_DOT": target.integer_dot,
+        "INTEGER_DOT": INTEGER_DOT in target.features,
     }
     params = {
         **{"m": m, "n": n, "k": spec.x.shape[1], "alpha": 1.0, "beta": 1.0, "two_to_23": 2.0**23},

@@ -17,7 +17,7 @@ _MAX_BINDING = (1 << 31) - 256
 class Target(NamedTuple):
     limits: Limits
     tuning: Tuning
-    integer_dot: bool
+    features: frozenset[str]
     forced: Product | Radix | None = None
     """A variant to use wherever it can do the work, whatever the sizes."""
 

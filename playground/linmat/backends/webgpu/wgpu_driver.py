@@ -13,9 +13,10 @@ import wgpu
 from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..sizes import size_class
-from .driver import LIMIT_NAMES, Batch, Limits, word_range
+from .driver import F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, Limits, word_range
 
 _USAGE = wgpu.BufferUsage
+_FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
 _MAX_BIND_GROUPS = 4096
 _MAX_KEPT_STAGING = 64 << 20
 
@@ -36,16 +37,17 @@ class WgpuDriver:
         limits = {} if full else dict(zip(names, Limits(), strict=True))
         if not full:
             limits.update({"max-compute-invocations-per-workgroup": 256, "max-storage-buffers-per-shader-stage": 8})
-        features = ["timestamp-query"] if full and "timestamp-query" in adapter.features else []
+        features = [name for name in ("timestamp-query", *_FEATURES) if full and name in adapter.features]
         try:
             self._device = adapter.request_device_sync(required_features=features, required_limits=limits)
         except (wgpu.GPUError, RuntimeError) as error:
             raise DeviceError(f"{adapter.info['device']} could not be opened: {error}") from error
         self._queue = self._device.queue
         self.limits = Limits(*(self._device.limits[name] for name in names))
-        self.integer_dot = full
+        offered = [_FEATURES[name] for name in features if name in _FEATURES]
+        self.features = frozenset([INTEGER_DOT, *offered] if full else [])
         self.failure: str | None = None
-        self.tick_ns = self._timestamp_period() if features else None
+        self.tick_ns = self._timestamp_period() if "timestamp-query" in features else None
         self._queries: Any = None
         self._serials = itertools.count()
         self._bind_groups: dict[tuple[int, tuple[Any, ...]], Any] = {}
@@ -97,6 +99,8 @@ class WgpuDriver:
             {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for i, kind in enumerate(kinds)
         ]
+        # Browsers require this directive, and wgpu refuses it.
+        source = source.replace("enable subgroups;", "")
         with self._errors("compiling a shader"):
             layout = self._device.create_bind_group_layout(entries=entries)
             pipeline = self._device.create_compute_pipeline(
@@ -104,6 +108,15 @@ class WgpuDriver:
                 compute={"module": self._device.create_shader_module(code=source), "entry_point": "main"},
             )
         return pipeline, layout
+
+    async def check_shader(self, source: str, written: Sequence[bool]) -> str:
+        try:
+            self.create_pipeline(source, written)
+        except DeviceLostError:
+            raise
+        except DeviceError as error:
+            return str(error)
+        return ""
 
     def create_dispatch(
         self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]
