@@ -1,5 +1,8 @@
 """Linear layers, matrix products and the Fast Walsh-Hadamard Transform, natively and in the browser."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 # `array` comes first: its methods call the operations, which refer back to it only when they run.
 from .array import Array
 from .backends.cpu.threads import get_num_threads, set_num_threads
@@ -39,7 +42,22 @@ from .ops.products import gemm, linear, matmul
 from .ops.rows import layer_norm, rms_norm, softmax
 from .profiling import profile
 
+if TYPE_CHECKING:
+    from . import bench as bench
+    from . import display as display
+
 __version__ = "0.1.0"
+
+# Imported on first use, which keeps `import linmat` quick.
+_SUBMODULES = ("bench", "display")
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "ArgumentError",

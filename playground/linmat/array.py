@@ -266,6 +266,11 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._host_bits(), self.dtype.name, self.device.name)
 
+    def _repr_html_(self) -> str:
+        from .display import objects
+
+        return objects.array(self)
+
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
         if self.size > _SHOWN or not self._storage.backend.can_block() or recording.current():

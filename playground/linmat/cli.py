@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
 import platform
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from . import __version__, backends
 from .device import default_device, devices, of_kind
-from .errors import DeviceError
+from .errors import DeviceError, LinmatError
 
 
 def info() -> int:
@@ -36,13 +38,37 @@ def info() -> int:
     return 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def bench(device: str | None, as_json: bool, quiet: bool) -> int:
+    from .bench import run
+
+    results = run(device, progress=not quiet)
+    print(json.dumps(results.to_dict(), indent=2) if as_json else results)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="linmat")
     parser.add_argument("--version", action="version", version=f"linmat {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="list the devices, and say why a backend is missing").set_defaults(run=info)
+
+    timing = commands.add_parser("bench", help="time a device against NumPy and its own copy bandwidth")
+    timing.add_argument("--device", help="a name that `linmat info` lists (default: the default device)")
+    timing.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of a table")
+    timing.add_argument("--quiet", action="store_true", help="show no progress")
+    timing.set_defaults(run=bench)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
     try:
-        status: int = parser.parse_args(argv).run()
+        status: int = arguments.pop("run")(**arguments)
+    except LinmatError as error:
+        print(f"linmat: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return 0
     return status

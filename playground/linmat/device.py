@@ -53,11 +53,25 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.description}{' (software)' * self.is_software}>"
 
+    def _repr_html_(self) -> str:
+        from .display import objects
+
+        return objects.devices([self])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.name,)
 
     def __deepcopy__(self, memo: object) -> Device:
         return self
+
+
+class _Listing(list[Device]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str | None:
+        from .display import objects
+
+        return objects.devices(self) if all(isinstance(each, Device) for each in self) else None
 
 
 DeviceLike: TypeAlias = Device | str | None
@@ -92,7 +106,8 @@ def devices() -> list[Device]:
             found.update(dict.fromkeys(of_kind(kind)))
         except DeviceError:
             continue
-    return sorted(found, key=lambda device: (device.is_software, ("cuda", "metal", "webgpu", "cpu").index(device.kind)))
+    ranks = ("cuda", "metal", "webgpu", "cpu")
+    return _Listing(sorted(found, key=lambda device: (device.is_software, ranks.index(device.kind))))
 
 
 def resolve(device: Device | str) -> Device:

@@ -41,6 +41,11 @@ class Profile:
     """Array data sent to a GPU. The CPU works in host memory, so it moves none."""
     bytes_downloaded: int = 0
 
+    def _repr_html_(self) -> str:
+        from .display import objects
+
+        return objects.profile(self)
+
 
 active: tuple[Profile, ...] = ()
 _lock = threading.Lock()

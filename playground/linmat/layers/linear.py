@@ -201,6 +201,11 @@ class Linear:
     def _summary(self) -> str:
         return f"a {self.in_features} → {self.out_features} layer"
 
+    def _repr_html_(self) -> str:
+        from ..display import objects
+
+        return objects.linear(self)
+
     def __repr__(self) -> str:
         return (
             f"Linear({self.in_features}, {self.out_features}, bias={self._bias is not None}, "

@@ -154,14 +154,18 @@ class QuantizedLinear:
         operands = (x, *[parameter and parameter.on(device) for parameter in self._parameters], residual)
         return call(self._op, operands, out, out_dtype, None, 0)
 
-    def _host(self) -> tuple[Any, ...]:
-        """The codes as int8, then the scales, bias and signs."""
-        codes = packing.from_words(self._codes.bits, self.bits, self.in_features)
-        return codes, *(parameter and parameter.bits for parameter in self._parameters[1:])
+    def _host(self, rows: slice = slice(None)) -> tuple[Any, ...]:
+        """The codes as int8 and the scales, both of these rows, then the bias and signs."""
+        held: list[Any] = [parameter and parameter.bits for parameter in self._parameters]
+        codes = packing.from_words(np.ascontiguousarray(held[0][rows]), self.bits, self.in_features)
+        return codes, held[1][rows], *held[2:]
 
     def dequantize(self) -> NDArray:
         """The float32 [out, in] weight that the layer stands for, in the original basis."""
-        codes, scales, _, signs = self._host()
+        return self._dequantized(slice(None))
+
+    def _dequantized(self, rows: slice) -> NDArray:
+        codes, scales, _, signs = self._host(rows)
         weight = codes * scales.astype(np.float64).repeat(self.group_size or self.in_features, 1)
         if signs is not None:
             weight = ifwht(weight, block=self._op.block, signs=signs, device="cpu")
@@ -253,6 +257,11 @@ class QuantizedLinear:
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._restore(pickled["state"], pickled["device"])
+
+    def _repr_html_(self) -> str:
+        from ..display import objects
+
+        return objects.quantized(self)
 
     def __repr__(self) -> str:
         return (
