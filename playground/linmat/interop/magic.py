@@ -1,0 +1,53 @@
+"""The `%%wgsl` cell magic."""
+
+from __future__ import annotations
+
+import keyword
+import sys
+from typing import Any
+
+from ..errors import ArgumentError
+from ..ops import custom
+from ..plan.wgsl_errors import Source
+
+_CALL = "get_ipython().run_cell_magic('wgsl', "
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext linmat` runs. It adds `%%wgsl`."""
+
+    def wgsl(line: str, cell: str) -> custom.WgslKernel:
+        """`%%wgsl NAME [DEVICE]` compiles the cell with `lm.wgsl_kernel`, and names the kernel NAME."""
+        source, device = _begin(shell, line, cell)
+        return _finish(shell, custom.compile_now(source, device))
+
+    shell.register_magic_function(wgsl, "cell")
+    if sys.platform == "emscripten" and _awaited not in shell.input_transformers_post:
+        shell.input_transformers_post.append(_awaited)
+
+
+def _awaited(lines: list[str]) -> list[str]:
+    """A magic cannot await, and some browsers cannot block. So there the cell becomes an `await` of our own."""
+    if len(lines) != 1 or not lines[0].startswith(_CALL):
+        return lines
+    return [f"await __import__('linmat').interop.magic.run_async(get_ipython(), {lines[0].removeprefix(_CALL)}"]
+
+
+async def run_async(shell: Any, line: str, cell: str) -> custom.WgslKernel:
+    source, device = _begin(shell, line, cell)
+    return _finish(shell, await custom.compile_async(source, device))
+
+
+def _begin(shell: Any, line: str, cell: str) -> tuple[Source, str | None]:
+    words = line.split()
+    if len(words) not in (1, 2) or not words[0].isidentifier() or keyword.iskeyword(words[0]):
+        raise ArgumentError(f"%%wgsl takes a Python name for the kernel, and a device if you wish; not {line!r}.")
+    # If the new text does not compile, the next cell must not run the old one as if it had.
+    if isinstance(shell.user_ns.get(words[0]), custom.WgslKernel):
+        del shell.user_ns[words[0]]
+    return Source(words[0], "\n".join(cell.splitlines()), first_line=2), (*words, None)[1]
+
+
+def _finish(shell: Any, kernel: custom.WgslKernel) -> custom.WgslKernel:
+    shell.user_ns[kernel.name] = kernel
+    return kernel
