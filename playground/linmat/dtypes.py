@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from . import ram
 from .errors import DTypeError
 
 NDArray: TypeAlias = npt.NDArray[Any]
@@ -48,6 +49,9 @@ int32 = DType("int32", np.int32)
 """Only for the ids of `take`."""
 
 _BY_NAME = {dtype.name: dtype for dtype in (float32, float16, bfloat16, float64)}
+
+# Rounding to bfloat16 takes several temporaries, so a large array is done in parts.
+_ROUNDED_AT_ONCE = 1 << 16
 
 
 def _lookup(spelling: Any) -> DType | None:
@@ -108,12 +112,24 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
 
 def encode(values: NDArray, dtype: DType) -> NDArray:
     """`values` as C-ordered, aligned storage bits, rounded to nearest even. Copies only if it must."""
+    if dtype is not bfloat16 and values.dtype == dtype.storage and values.flags.c_contiguous and values.flags.aligned:
+        return values
+    bits = ram.empty(values.shape, dtype.storage)
     if dtype is not bfloat16:
-        if values.dtype != dtype.storage:
-            with np.errstate(over="ignore", invalid="ignore"):
-                return values.astype(dtype.storage, order="C")
-        return values if values.flags.c_contiguous and values.flags.aligned else values.copy(order="C")
-    flat = values.reshape(-1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(bits, values, casting="unsafe")
+    elif bits.size <= _ROUNDED_AT_ONCE:
+        bits[...] = _round_to_bfloat16(values.reshape(-1)).reshape(bits.shape)
+    else:
+        flat, done = bits.reshape(-1), 0
+        for part in np.nditer(values, ["external_loop", "buffered"], order="C", buffersize=_ROUNDED_AT_ONCE):
+            rounded = _round_to_bfloat16(np.asarray(part))
+            flat[done : done + rounded.size] = rounded
+            done += rounded.size
+    return bits
+
+
+def _round_to_bfloat16(flat: NDArray) -> NDArray:
     single = encode(flat, float32)
     bits = single.view(np.uint32)
     if flat.dtype.itemsize > 2 and flat.dtype != np.float32:
@@ -121,13 +137,14 @@ def encode(values: NDArray, dtype: DType) -> NDArray:
         bits = (bits - (np.abs(single) > np.abs(flat.astype(np.float64)))) | (single != flat)
     rounded = ((bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
     rounded[np.isnan(single)] = 0x7FC0
-    return rounded.reshape(values.shape)
+    return rounded
 
 
 def decode(bits: NDArray, dtype: DType) -> NDArray:
     """Storage bits as numbers: bfloat16 widens to exact float32, and the rest are returned as they are."""
     if dtype is not bfloat16:
         return bits
-    wide = bits.astype(np.uint32)
+    wide = ram.empty(bits.shape, np.uint32)
+    wide[...] = bits
     wide <<= 16
     return wide.view(np.float32)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, recording
+from .. import array, host, ram, recording
 from ..device import Device, DeviceLike, best, chosen, resolve
-from ..dtypes import DType, NDArray, as_dtype, float32, float64, int32
+from ..dtypes import DType, NDArray, as_dtype, encode, float32, float64, int32
 from ..interop import gpu_tensors
 from ..plan.elementwise import Arithmetic
 from ..plan.view import View
@@ -40,6 +40,7 @@ def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> array.Ar
     source = form.dtype("asarray: data")
     wanted = wanted or source or (float64 if float64 in place.dtypes else float32)
     place._require(wanted, "asarray")
+    require_room(place, values.size * wanted.itemsize)
     bits = host.convert(values, source, wanted)
     if record := recording.current():
         record.watch(values, "asarray: data")
@@ -48,12 +49,19 @@ def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> array.Ar
     return from_bits(bits, wanted, place, mirror=bits.ndim == 1 and bits.nbytes <= _MIRROR_BYTES)
 
 
+def require_room(device: Device, nbytes: int) -> None:
+    """Refuses a large array that `device` has no room for, before its values are put together on the host."""
+    if nbytes > ram.UNCHECKED_BYTES:
+        device.backend.allocate(nbytes)
+
+
 def from_bits(bits: NDArray, dtype: DType, device: Device, *, mirror: bool | None = None) -> array.Array:
     """A copy of contiguous storage bits on `device`. Ids keep a `mirror` unless told not to."""
     backend = device.backend
     storage = Storage(device, backend, upload(backend, bits), bits.nbytes)
     if (dtype is int32 if mirror is None else mirror) and not backend.host_memory:
-        storage.mirror = np.array(bits)
+        storage.mirror = ram.empty(bits.shape, bits.dtype)
+        storage.mirror[...] = bits
     return array.Array(storage, View.dense(dtype, bits.shape))
 
 
@@ -75,7 +83,8 @@ def _allocate(function: str, shape: Any, dtype: Any, device: DeviceLike) -> arra
     place = chosen(device) or best()
     place._require(view.dtype, function)
     if view.dtype is int32:
-        return from_bits(np.zeros(view.shape, np.int32), int32, place)
+        require_room(place, view.nbytes)
+        return from_bits(encode(np.broadcast_to(np.int32(0), view.shape), int32), int32, place)
     backend = place.backend
     storage = Storage(place, backend, backend.allocate(view.nbytes), view.nbytes)
     if record := recording.current():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, recording
+from .. import array, host, ram, recording
 from ..dtypes import NDArray, int32
 from ..errors import ArgumentError, DeviceError, DTypeError, IndexingError
 from ..interop import gpu_tensors
@@ -20,13 +20,15 @@ from . import creation
 def from_host(data: Any, what: str) -> NDArray:
     """Integers as contiguous int32."""
     values, _ = host.coerce(gpu_tensors.to_host(data), what)
+    result = ram.empty(values.shape, np.int32)
     if values.size and (values.dtype.kind not in "iu" or "bfloat16" in str(getattr(data, "dtype", ""))):
         raise DTypeError(f"{what} must be integers, not {getattr(data, 'dtype', values.dtype)}.")
     if values.size and not -(1 << 31) <= int(values.min()) <= int(values.max()) < 1 << 31:
         raise IndexingError(f"{what} go from {values.min()} to {values.max()}, which is out of range for int32.")
     if record := recording.current():
         record.watch(values, what)
-    return np.array(values, np.int32, order="C")
+    np.copyto(result, values, casting="unsafe")
+    return result
 
 
 def operand(ids: Any, what: str) -> Any:

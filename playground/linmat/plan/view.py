@@ -113,6 +113,12 @@ class View(NamedTuple):
         kept = tuple(0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(0,) * (len(shape) - self.ndim) + kept)
 
+    def once(self, keep: int | None = None) -> View:
+        """With every broadcast axis but `keep` cut to one element."""
+        kept = None if keep is None else keep % self.ndim
+        axes = enumerate(zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=tuple(n if step or axis == kept else min(n, 1) for axis, (n, step) in axes))
+
     def reshape(self, shape: Shape) -> View | None:
         """The same elements in row-major order under a shape of equal size, or None if that takes a copy."""
         if self.size <= 1:

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ... import ram
 from ...dtypes import NDArray
-from ...errors import OutOfMemoryError
-from ...plan.specs import Hadamard, Scratch, Spec
+from ...plan.specs import Gemm, Hadamard, Scratch, Spec
 from ..protocol import Launch, Timer
+from . import deep
 from .frozen import Frozen
 from .kernels import in_numpy
 from .lower import Target, lower
@@ -29,10 +30,12 @@ class CpuBackend:
         return True
 
     def allocate(self, nbytes: int) -> NDArray:
+        if nbytes > ram.UNCHECKED_BYTES:
+            ram.require(nbytes)
         try:
             return np.empty(nbytes, np.uint8)
-        except (MemoryError, ValueError):
-            raise OutOfMemoryError(f"cpu: cannot allocate {nbytes:,} bytes.") from None
+        except MemoryError:
+            raise ram.exhausted(f"{nbytes:,} bytes") from None
 
     def write(self, buffer: NDArray, data: NDArray) -> None:
         np.ndarray(data.shape, data.dtype, buffer)[...] = data
@@ -47,6 +50,8 @@ class CpuBackend:
         self.read(buffer, offset, into)
 
     def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
+        if isinstance(spec, Gemm) and (piece := deep.piece_length(spec, compiled=self.target is not None)):
+            return deep.in_pieces(spec, piece, scratch, self.prepare)
         return in_numpy(spec, scratch) if self.target is None else lower(spec, self.target, scratch)
 
     def fuses_base(self, spec: Hadamard) -> bool:

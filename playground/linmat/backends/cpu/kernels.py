@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
+from ... import ram
 from ...dtypes import DType, NDArray, accumulator, bfloat16, decode, encode
+from ...errors import OutOfMemoryError
 from ...plan import hadamard, products
 from ...plan.rows import views_of
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from ...plan.view import View
+from ...plan.view import View, broadcast_shapes
 from ..protocol import Launch
 from . import quantized_numpy
 from .activations import ACTIVATIONS
@@ -25,21 +28,32 @@ _CHUNK = 1 << 15
 
 
 def in_numpy(spec: Spec, scratch: Scratch) -> Launch:
-    steps = list(_steps(spec, scratch))
+    return launch_of(f"numpy_{type(spec).__name__.lower()}", list(_steps(spec, scratch)))
 
+
+def launch_of(name: str, steps: Sequence[Step]) -> Launch:
     def run(buffers: Sequence[NDArray]) -> None:
-        # GPUs give infinities and NaNs without a warning, and so does this.
-        with np.errstate(all="ignore"):
-            for step in steps:
-                step(buffers)
+        try:
+            # GPUs give infinities and NaNs without a warning, and so does this.
+            with np.errstate(all="ignore"):
+                for step in steps:
+                    step(buffers)
+        except OutOfMemoryError:
+            raise
+        except MemoryError:
+            raise ram.exhausted(f"the working memory of {name}") from None
 
-    return Launch(f"numpy_{type(spec).__name__.lower()}", run)
+    return Launch(name, run)
 
 
 def _steps(spec: Spec, scratch: Scratch) -> Iterator[Step]:
     match spec:
         case Gemm():
-            yield partial(_gemm, spec, accumulator(*(view.dtype for view in products.views_of(spec).values())))
+            # NumPy would copy a matrix whose rows or columns repeat, so each is multiplied once.
+            a, b = spec.a.once(keep=-1), spec.b.once(keep=-2)
+            whole = broadcast_shapes((*a.shape[:-1], 1), (*b.shape[:-2], 1, b.shape[-1])) == spec.out.shape
+            wide = accumulator(*(view.dtype for view in products.views_of(spec).values()))
+            yield partial(_gemm, replace(spec, a=a, b=b), wide, whole)
         case Hadamard() if spec.x.shape[-1] > _CHUNK:
             for part in hadamard.two_passes(spec, _CHUNK, scratch):
                 yield from _steps(part, scratch)
@@ -76,10 +90,20 @@ def _store(target: NDArray, dtype: DType, values: NDArray) -> None:
     target[...] = encode(values, dtype) if dtype is bfloat16 else values
 
 
-def _gemm(spec: Gemm, wide: DType, buffers: Sequence[NDArray]) -> None:
+def _gemm(spec: Gemm, wide: DType, whole: bool, buffers: Sequence[NDArray]) -> None:
     out = bits(spec.out, buffers)
     direct = spec.out.dtype is wide and out.flags.c_contiguous
-    y = np.matmul(_load(spec.a, buffers, wide), _load(spec.b, buffers, wide), out=out if direct else None)
+    y = out if direct else np.empty(out.shape, wide.storage)
+    a, b = _load(spec.a, buffers, wide), _load(spec.b, buffers, wide)
+    if whole:
+        np.matmul(a, b, out=y)
+    else:
+        y[...] = np.matmul(a, b)
+    finish(spec, wide, y, buffers, stored=direct)
+
+
+def finish(spec: Gemm, wide: DType, y: NDArray, buffers: Sequence[NDArray], stored: bool = False) -> None:
+    """The epilogue, on the sums in `y`. If `stored`, that is the output itself."""
     if spec.alpha != 1:
         y *= spec.alpha
     if spec.c is not None:
@@ -89,8 +113,8 @@ def _gemm(spec: Gemm, wide: DType, buffers: Sequence[NDArray]) -> None:
         y[...] = ACTIVATIONS[spec.activation](y)
     if spec.residual is not None:
         y += _load(spec.residual, buffers, wide)
-    if not direct:
-        _store(out, spec.out.dtype, y)
+    if not stored:
+        _store(bits(spec.out, buffers), spec.out.dtype, y)
 
 
 def _chunks(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:

@@ -11,8 +11,8 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from ... import ram
 from ...dtypes import DType, NDArray, accumulator, float32
-from ...errors import OutOfMemoryError
 from ...plan import hadamard, products
 from ...plan.specs import Gemm, Hadamard, QuantizedGemm, Scratch, Spec
 from ...plan.view import View
@@ -67,7 +67,7 @@ def _precision(views: Iterable[View]) -> DType | None:
 
 
 def _out_of_memory() -> NoReturn:
-    raise OutOfMemoryError("cpu: cannot allocate a kernel's working memory.")
+    raise ram.exhausted("a kernel's working memory")
 
 
 def _launch(kernels: Kernels, kernel: str, wide: DType, plan: ctypes.Structure) -> Launch:
@@ -88,10 +88,15 @@ def _product(given: Gemm, wide: DType, target: Target) -> Launch:
     launch = _launch(kernels, kernel, wide, plan)
     if not any(spec.b.strides[:-2]) and (forced == "packed" if forced else _worth_packing(spec, wide, kernel)):
         launch = _packed_if_frozen(launch, kernels, spec.b, wide, plan)
-    suits_blas = all(view.dtype is wide and 1 in view.strides[-2:] for view in (spec.a, spec.b))
+    suits_blas = all(view.dtype is wide and _is_blas_matrix(view) for view in (spec.a, spec.b))
     if suits_blas and (forced == "blas" if forced else _blas_is_faster(spec, wide, kernels, kernel)):
         launch = _blas_unless_limited(launch, kernels, given, wide)
     return launch
+
+
+def _is_blas_matrix(view: View) -> bool:
+    """NumPy would expand one whose lines share memory."""
+    return 1 in view.strides[-2:] and not view.permute([-2, -1]).repeats
 
 
 def _better_transposed(spec: Gemm) -> bool:
@@ -139,10 +144,7 @@ def _packed_if_frozen(plain: Launch, kernels: Kernels, b: View, wide: DType, pla
             return plain.run(buffers)
         panels = weight.panels.get(key)
         if panels is None:
-            try:
-                memory = np.empty(nbytes + 64, np.uint8)
-            except MemoryError:
-                _out_of_memory()
+            memory = ram.empty((nbytes + 64,), np.uint8)
             panels = Panels(memory.ctypes.data + -memory.ctypes.data % 64, memory)
             if pack(reference, tuple(buffers), panels.address):
                 _out_of_memory()
@@ -165,7 +167,7 @@ def _blas_unless_limited(own: Launch, kernels: Kernels, spec: Gemm, wide: DType)
         if threads.limit:
             return own.run(buffers)
         if not in_place:
-            buffers = (*buffers[: last + 1], np.empty(sums.shape, wide.storage))
+            buffers = (*buffers[: last + 1], ram.empty(sums.shape, wide.storage))
         a, b, out = (view.over(buffers[view.slot]) for view in (spec.a, spec.b, sums))
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=out)

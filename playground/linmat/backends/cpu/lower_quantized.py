@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from ctypes import Structure
 
 from ...dtypes import float32
+from ...errors import OutOfMemoryError
 from ...plan.specs import Gemm, QuantizedGemm
 from ...plan.view import View
 from . import abi
 
 # Up to this many rows of floats, decoding the weights in registers beats unpacking panels of them.
 _DOT_ROWS = 10
+# The kernels count a row's bits in a signed word.
+_LONGEST_ROW = sys.maxsize // 32
 
 
 def kernel_for(spec: QuantizedGemm, forced: str | None) -> str:
@@ -26,6 +30,10 @@ def plan_of(spec: QuantizedGemm) -> Structure:
     x, codes = spec.x, spec.codes
     if spec.x_scales is not None:
         x = x._replace(dtype=float32, shape=(x.shape[0], 4 * x.shape[1]))
+    if x.shape[1] > _LONGEST_ROW:
+        raise OutOfMemoryError(
+            f"cpu: a quantised row of {x.shape[1]:,} is past the limit of {_LONGEST_ROW:,} that 32-bit indexing sets."
+        )
     columns = View(float32, (x.shape[1], codes.shape[0]), (0, codes.shape[1]), codes.offset, codes.slot)
     bias, residual = (view and _batched(view) for view in (spec.bias, spec.residual))
     product = Gemm(_batched(x), _batched(columns), _batched(spec.out), bias, residual, activation=spec.activation)

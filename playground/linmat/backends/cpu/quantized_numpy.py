@@ -11,7 +11,7 @@ from ...plan.specs import Quantize, QuantizedGemm
 from ...plan.view import View
 from .activations import ACTIVATIONS
 
-# Weights are widened this many at a time, so that no full-size float copy ever exists.
+# Weights are widened, and activations rounded, this many at a time, so that no full-size float copy ever exists.
 _PANEL = 1 << 18
 
 
@@ -20,6 +20,16 @@ def _floats(view: View, buffers: Sequence[NDArray]) -> NDArray:
 
 
 def quantize(spec: Quantize, buffers: Sequence[NDArray]) -> None:
+    rows, step = spec.x.shape[0], max(_PANEL // spec.x.shape[1], 1)
+    if rows > step:
+        for start in range(0, rows, step):
+            x, codes, scales = (v.narrow(0, start, min(step, rows - start)) for v in (spec.x, spec.codes, spec.scales))
+            _quantize(Quantize(x, codes, scales, spec.group, spec.largest), buffers)
+    else:
+        _quantize(spec, buffers)
+
+
+def _quantize(spec: Quantize, buffers: Sequence[NDArray]) -> None:
     x, (rows, count) = _floats(spec.x, buffers), spec.scales.shape
     groups = np.pad(x, ((0, 0), (0, count * spec.group - x.shape[1]))).reshape(rows, count, spec.group)
     scales = np.abs(groups).max(-1) / np.float32(spec.largest)
@@ -40,7 +50,7 @@ def _widened(words: NDArray, scales: NDArray, bits: int) -> NDArray:
 def product(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> None:
     codes, scales, out = (view.over(buffers[view.slot]) for view in (spec.codes, spec.scales, spec.out))
     if spec.x_scales is None:
-        x = _floats(spec.x, buffers)
+        x = _floats(spec.x.once(keep=1), buffers)
     else:
         x = _widened(spec.x.over(buffers[spec.x.slot]), _floats(spec.x_scales, buffers), 8)
     y, step = np.empty(out.shape, np.float32), max(_PANEL // x.shape[1], 1)
