@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -49,6 +50,16 @@ class Recording:
 
 active: dict[int, Recording] = {}
 """By thread. Calls test this first, because it is nearly always empty."""
+
+
+def _forget_other_threads() -> None:
+    for thread in active.keys() - {threading.get_ident()}:
+        del active[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    # A child's new threads get the ids of the parent's, and their work would be recorded instead of run.
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def current() -> Recording | None:

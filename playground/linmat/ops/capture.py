@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from .call import distance
 
 # A replay that was recorded into others shares its buffers with them, so those of a device take turns.
 _locks: dict[Device, threading.RLock] = {}
+if hasattr(os, "register_at_fork"):
+    # A thread that holds one does not exist in the child.
+    os.register_at_fork(after_in_child=_locks.clear)
 
 
 def capture(fn: Callable[..., Any], *example_arrays: array.Array) -> Replay:
@@ -73,7 +77,6 @@ class Replay:
         self._updated = [self._among(x._storage.buffer, self._record.written) for x in self._inputs]
         self._used = list({id(b): b for _, buffers in self._record.steps for b in buffers if b is not None}.values())
         self._launch = self._backend.capture(self._record.steps) if self._record.steps else None
-        self._lock = _locks.setdefault(self.device, threading.RLock())
 
     def _adopt(self, x: array.Array) -> array.Array:
         """The same memory under a storage of our own, so that one which outlives the function can be told."""
@@ -90,7 +93,7 @@ class Replay:
     def __call__(self, *arrays: array.Array) -> Any:
         """The function's result for these arrays, in new arrays that no later replay touches."""
         self._check(arrays)
-        with self._lock:
+        with _locks.setdefault(self.device, threading.RLock()):
             for given, own in zip(arrays, self._inputs, strict=True):
                 elementwise.copy(given, out=own, dtype=own.dtype)
             for guard in self._record.guards:

@@ -21,6 +21,7 @@ from .kernel import Kernel
 from .lower_elementwise import elementwise, epilogue, real
 
 _MAX_EXTENT = (1 << 31) - 1
+_SMALLEST_FACTOR = 2.0**-126
 
 
 class Matrix(NamedTuple):
@@ -88,30 +89,30 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
     wide = real(list(views_of(spec).values()))
     dtype = promote([spec.a.dtype, spec.b.dtype]) if wide is float32 else wide
 
+    # Rows of a and columns of b that repeat are multiplied once, and the epilogue spreads their sums.
+    m, n = spec.a.once().shape[-2], spec.b.once().shape[-1]
+    whole = (m, n) == spec.out.shape[-2:]
+
     with ExitStack() as borrowed:
         operands = []
-        for view in (spec.a, spec.b):
+        for view, depth_axis in ((spec.a.narrow(-2, 0, m), -1), (spec.b.narrow(-1, 0, n), -2)):
             if view.dtype is not dtype or as_matrix(view) is None:
-                once = view._replace(shape=(*(n if step else 1 for n, step in _batch_axes(view)), *view.shape[-2:]))
+                once = view.once(keep=depth_axis)
                 packed = borrowed.enter_context(scratch.borrow(dtype, once.shape))
                 yield from elementwise(copy(once, packed))
                 view = packed.broadcast(view.shape)
             operands.append(view)
         spec = replace(spec, a=operands[0], b=operands[1])
 
-        direct = _is_row_major(spec.out) and spec.out.dtype in (dtype, wide)
+        direct = whole and _is_row_major(spec.out) and spec.out.dtype in (dtype, wide)
         if direct and (call := _fused(spec, wide)):
             yield call
             return
         # The epilogue must see the sums before they are rounded to a half type.
         in_place = direct and spec.out.dtype is wide
-        sums = spec.out if in_place else borrowed.enter_context(scratch.borrow(wide, spec.out.shape))
+        sums = spec.out if in_place else borrowed.enter_context(scratch.borrow(wide, (*spec.out.shape[:-2], m, n)))
         yield BlasCall(Gemm(spec.a, spec.b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
-        yield from epilogue(spec, sums)
-
-
-def _batch_axes(view: View) -> Iterator[tuple[int, int]]:
-    return zip(view.shape[:-2], view.strides[:-2], strict=True)
+        yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape))
 
 
 def _fused(spec: Gemm, wide: DType) -> BlasCall | None:
@@ -119,6 +120,9 @@ def _fused(spec: Gemm, wide: DType) -> BlasCall | None:
     # Its GELU takes a coarse tanh, so like TF32 it has to be asked for.
     fusable = (None, "relu", "gelu_tanh") if spec.allow_tf32 else (None, "relu")
     if spec.activation not in fusable or (spec.activation and spec.residual):
+        return None
+    # A BLAS does not read what it scales by 0, and so would drop a NaN there.
+    if min(abs(spec.alpha), abs(spec.beta) if spec.c else 1) < _SMALLEST_FACTOR:
         return None
     if any(view and view.dtype is not spec.out.dtype for view in (spec.c, spec.residual)):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -26,14 +27,21 @@ _FATAL = {
         "LAUNCH_TIMEOUT",
         "ASSERT",
         "ECC_UNCORRECTABLE",
+        "NVLINK_UNCORRECTABLE",
+        "CONTAINED",
+        "TENSOR_MEMORY_LEAK",
+        "MPS_CLIENT_TERMINATED",
         "CONTEXT_IS_DESTROYED",
     )
 }
 
+_FORKED = 'CUDA does not survive fork; start worker processes with "spawn"'
+
 
 def explain(name: str, status: Any) -> str:
     text = driver.cuGetErrorString(status)[1] or b"no description"
-    return f"{name} failed: {text.decode()} ({status.name})"
+    hint = f". {_FORKED}" if status == _Result.CUDA_ERROR_NOT_INITIALIZED else ""
+    return f"{name} failed: {text.decode()} ({status.name}){hint}"
 
 
 def checked(function: Any, *arguments: Any) -> Any:
@@ -54,6 +62,14 @@ class Context:
         self.lock = threading.RLock()
         self.handle = self.call(driver.cuDevicePrimaryCtxRetain, checked(driver.cuDeviceGet, ordinal))
         self.address = int(self.handle)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_behind)
+
+    def _leave_behind(self) -> None:
+        # A thread of the parent may have held the lock, and the driver's own locks too, so the child calls nothing.
+        self.lock = threading.RLock()
+        self.failure = _FORKED
+        self._on_loss()
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -65,7 +81,10 @@ class Context:
 
     def __exit__(self, *error: object) -> None:
         try:
-            checked(driver.cuCtxPopCurrent)
+            (status, _) = driver.cuCtxPopCurrent()
+            # Any call may repeat an earlier fault, which must not hide the error that is on its way.
+            if status and error[0] is None:
+                self.fail("cuCtxPopCurrent", status)
         finally:
             self.lock.release()
 
@@ -91,8 +110,6 @@ class Context:
             self.failure = message
             self._on_loss()
             self._lost()
-        if status == _Result.CUDA_ERROR_NOT_INITIALIZED:
-            message += '. CUDA does not survive fork; start worker processes with "spawn"'
         raise DeviceError(f"cuda:{self.ordinal}: {message}")
 
     def _lost(self) -> NoReturn:
@@ -107,9 +124,10 @@ class Event:
         self.handle = context.call(
             driver.cuEventCreate, flags.CU_EVENT_DEFAULT if timing else flags.CU_EVENT_DISABLE_TIMING
         )
+        self._context = context
         self._destroy = driver.cuEventDestroy
 
     def __del__(self) -> None:
-        # This fails only where the context is gone, and the event with it.
-        if hasattr(self, "_destroy"):
+        # A context that is gone takes its events with it.
+        if hasattr(self, "_destroy") and self._context.failure is None:
             self._destroy(self.handle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -56,6 +57,12 @@ def _call(name: str, *arguments: Any) -> None:
     _check(name, getattr(library(), f"cublasLt{name}")(*arguments))
 
 
+def _destroy(kind: str, pointer: c_void_p, process: int) -> None:
+    # A forked child must leave CUDA alone. In a lost context this fails, and there is nothing left to free.
+    if os.getpid() == process:
+        getattr(library(), f"cublasLt{kind}Destroy")(pointer)
+
+
 class _Object:
     """One of cuBLASLt's opaque objects, destroyed when this is dropped."""
 
@@ -64,7 +71,7 @@ class _Object:
         self.pointer = c_void_p()
         _call(f"{kind}Create", byref(self.pointer), *arguments)
         # At exit the driver may be gone first, and the process frees everything anyway.
-        weakref.finalize(self, _call, f"{kind}Destroy", self.pointer).atexit = False
+        weakref.finalize(self, _destroy, kind, self.pointer, os.getpid()).atexit = False
 
     def set(self, attribute: int, value: Any) -> None:
         _call(f"{self._kind}SetAttribute", self.pointer, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
@@ -118,7 +125,7 @@ class Matmul:
         search = library().cublasLtMatmulAlgoGetHeuristic
         status = search(session.handle.pointer, *described, 1, byref(self._choice), byref(found))
         _check("MatmulAlgoGetHeuristic", 0 if status == _NOT_SUPPORTED else status)
-        self.supported = not status and found.value > 0
+        self.supported = not status and found.value > 0 and not self._choice.state
 
         scalar = c_double if double else c_float
         self._scalars = scalar(spec.alpha), scalar(spec.beta)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,11 @@ from .context import Context
 from .launcher import Launcher
 from .memory import Buffer
 from .streams import Stream, Streams
+
+
+def _destroy(context: Context, executable: Any) -> None:
+    if context.failure is None:
+        driver.cuGraphExecDestroy(executable)
 
 
 class Graph:
@@ -39,16 +45,27 @@ class Graph:
                     stream.blas = None
             finally:
                 context.call(driver.cuStreamDestroy, handle)
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        weakref.finalize(self, _destroy, context, self._executable).atexit = False
 
     def _record(self, stream: Stream, steps: Sequence[tuple[Launch, Sequence[Buffer]]]) -> Any:
         call = self._context.call
-        call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        # Freeing a block or a cuBLASLt handle waits for the context, and such a wait ends a capture in an error.
+        collecting = gc.isenabled()
+        gc.disable()
         try:
+            call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             for launch, buffers in steps:
                 launch.run(buffers)
-        finally:
+        except BaseException:
+            status, unfinished = driver.cuStreamEndCapture(stream.handle)
+            if not status:
+                driver.cuGraphDestroy(unfinished)
+            raise
+        else:
             graph = call(driver.cuStreamEndCapture, stream.handle)
+        finally:
+            if collecting:
+                gc.enable()
         try:
             return call(driver.cuGraphInstantiate, graph, 0)
         finally:

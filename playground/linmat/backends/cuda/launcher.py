@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,15 @@ from .streams import Stream, Streams
 Step: TypeAlias = Callable[[Sequence[Buffer]], None]
 
 _STATIC_SHARED_BYTES = 48 << 10
+# Each base that a caller supplies is a variant of its own, so their number has no end.
+_MAX_MODULES = 1024
+
+
+class _Module:
+    """A loaded variant. Every step that launches it holds it."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
 
 
 class Launcher:
@@ -28,27 +38,38 @@ class Launcher:
         self._streams = streams
         self._pool = pool
         self._capability = capability
-        # The variants are finitely many, so this is bounded.
-        self._functions: dict[Source, Any] = {}
+        self._modules: dict[Source, _Module] = {}
+        self._unused: list[Any] = []
 
-    def _function(self, kernel: Kernel) -> Any:
-        if kernel.source not in self._functions:
-            call = self._context.call
-            try:
-                module = call(driver.cuModuleLoadData, compiler.image(kernel.source, self._capability))
-            except DeviceLostError:
-                raise
-            except DeviceError:
-                module = call(driver.cuModuleLoadData, compiler.image(kernel.source, self._capability, rebuild=True))
-            function = call(driver.cuModuleGetFunction, module, b"run")
-            if kernel.shared_bytes > _STATIC_SHARED_BYTES:
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call(driver.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
-            self._functions[kernel.source] = function
-        return self._functions[kernel.source]
+    def _module(self, kernel: Kernel) -> _Module:
+        self._modules[kernel.source] = module = self._modules.pop(kernel.source, None) or self._load(kernel)
+        if len(self._modules) > _MAX_MODULES:
+            del self._modules[next(iter(self._modules))]
+        return module
+
+    def _load(self, kernel: Kernel) -> _Module:
+        call = self._context.call
+        if unused := [self._unused.pop() for _ in range(len(self._unused))]:
+            call(driver.cuCtxSynchronize)
+            for handle in unused:
+                call(driver.cuModuleUnload, handle)
+        image = compiler.image(kernel.source, self._capability)
+        try:
+            handle = call(driver.cuModuleLoadData, image)
+        except DeviceLostError:
+            raise
+        except DeviceError:
+            handle = call(driver.cuModuleLoadData, compiler.image(kernel.source, self._capability, rebuild=True))
+        module = _Module(call(driver.cuModuleGetFunction, handle, b"run"))
+        weakref.finalize(module, self._unused.append, handle).atexit = False
+        if kernel.shared_bytes > _STATIC_SHARED_BYTES:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(driver.cuFuncSetAttribute, module.function, limit, kernel.shared_bytes)
+        return module
 
     def kernel(self, kernel: Kernel) -> Step:
-        function, params, context = self._function(kernel), kernel.params(), self._context
+        module, params, context = self._module(kernel), kernel.params(), self._context
+        function = module.function
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.blocks, kernel.batches, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
@@ -62,7 +83,7 @@ class Launcher:
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(params))
         arguments, launch = ctypes.addressof(pointers), driver.cuLaunchKernelEx
 
-        def queue(stream: Stream, keep_alive: object = pointers) -> None:
+        def queue(stream: Stream, keep_alive: object = (pointers, module)) -> None:
             config.hStream = stream.handle
             if status := launch(config, function, arguments, 0)[0]:
                 context.fail(f"launching {kernel.name}", status)
@@ -71,12 +92,24 @@ class Launcher:
 
     def blas(self, call: BlasCall) -> Step | None:
         """None if cuBLASLt has no algorithm for it."""
-        matmul, addresses = cublaslt.Matmul(call, self.session(self._streams.current())), [0] * len(call.views)
+        try:
+            matmul, addresses = cublaslt.Matmul(call, self.session(self._streams.current())), [0] * len(call.views)
+        except DeviceError:
+            self._check_context()
+            raise
 
         def queue(stream: Stream) -> None:
-            matmul.run(stream.blas or self.session(stream), addresses, stream.address)
+            try:
+                matmul.run(stream.blas or self.session(stream), addresses, stream.address)
+            except DeviceError:
+                self._check_context()
+                raise
 
         return self._step(call.views, addresses, queue) if matmul.supported else None
+
+    def _check_context(self) -> None:
+        """cuBLASLt reports a lost context as a failure of its own. The driver tells the two apart."""
+        self._context.call(driver.cuCtxSynchronize)
 
     def session(self, stream: Stream) -> cublaslt.Session:
         if stream.blas is None:

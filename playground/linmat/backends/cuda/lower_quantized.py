@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...errors import OutOfMemoryError
 from ...plan.specs import UNIT, Quantize, QuantizedGemm
 from ...plan.view import ceil_div
 from . import tuning
@@ -11,8 +12,19 @@ from .kernel import CODES, Kernel, Source
 from .lower_elementwise import THREADS
 from .tuning import Packed, Target
 
+# The kernels count along a row in 32 bits, and look ahead of where they are.
+_LONGEST_ROW = 1 << 30
+
+
+def _require_short(depth: int) -> None:
+    if depth > _LONGEST_ROW:
+        raise OutOfMemoryError(
+            f"cuda: a quantised row of {depth:,} is past the limit of {_LONGEST_ROW:,} that 32-bit indexing sets."
+        )
+
 
 def quantize(spec: Quantize) -> Iterator[Kernel]:
+    _require_short(spec.x.shape[1])
     scalars = {"count": spec.scales.size, "depth": spec.x.shape[1], "code": spec.group, "alpha": spec.largest}
     source, blocks = Source.of("quantize.cu", THREADS=THREADS), ceil_div(32 * spec.scales.size, THREADS)
     yield Kernel("quantize", source, [spec.codes, spec.x, spec.scales], blocks, THREADS, scalars)
@@ -30,6 +42,7 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
     )
     roles = [spec.out, spec.x, spec.codes, spec.bias, spec.residual, spec.scales, spec.x_scales]
     depth = spec.x.shape[1] * (4 if spec.x_scales else 1)
+    _require_short(depth)
     scalars = {
         "count": spec.group // UNIT,
         "depth": depth,

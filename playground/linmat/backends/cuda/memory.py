@@ -56,13 +56,16 @@ class Pool:
         self._idle: dict[int, list[Block]] = {}
         # If only a dropped reference cycle held a block, the collector would destroy its stream's event.
         self._all: set[Block] = set()
-        self._held: deque[Block] = deque()
+        self._held: list[Block] = []
         self._borrowed: deque[tuple[Block, object]] = deque()
         self._returning: deque[tuple[Event, object]] = deque()
         self._returning_now = False
+        # Blocks wait here until the card is idle, so that Ctrl-C during that wait loses none.
+        self._to_free: deque[Block] = deque()
 
     def take(self, nbytes: int) -> Buffer:
-        size = size_class(nbytes)
+        # What is never pooled need not be rounded up, which could keep it from fitting.
+        size = size_class(nbytes) if nbytes <= _MAX_POOLED_BYTES else nbytes + -nbytes % 256
         try:
             # A pop and an append are atomic, so the usual case takes no lock.
             idle = self._idle[size]
@@ -99,18 +102,22 @@ class Pool:
 
     def _discard(self, block: Block) -> None:
         # A context that is lost, or a process that is ending, takes its memory with it.
+        self._to_free.append(block)
         try:
             with self._context:
-                self._free([block])
+                self._free()
         except (LinmatError, AttributeError, TypeError):
             return
 
-    def _free(self, blocks: list[Block]) -> None:
-        if blocks:
+    def _free(self) -> None:
+        if count := len(self._to_free):
             self._context.call(driver.cuCtxSynchronize)
-        for block in blocks:
-            self._context.call(driver.cuMemFree, block.address)
-            self._all.discard(block)
+        # A finaliser may break in here, and free the rest.
+        with contextlib.suppress(IndexError):
+            for _ in range(count):
+                block = self._to_free.popleft()
+                self._all.discard(block)
+                self._context.call(driver.cuMemFree, block.address)
 
     def borrow(self, block: Block, owner: object) -> Buffer:
         """Another library's memory. `owner` keeps it alive, until our last work on it is done."""
@@ -154,22 +161,20 @@ class Pool:
 
     def tidy(self, everything: bool = False) -> None:
         """Takes back held blocks, and frees idle ones past the budget. Call it inside the context."""
-        held = [self._held.popleft() for _ in range(len(self._held))]
+        held = self._held.copy()
         if everything or sum(block.nbytes for block in held) > _MAX_HELD_BYTES:
             self._context.call(driver.cuCtxSynchronize)
-            for block in held:
+            for _ in held:
+                block = self._held.pop(0)
                 self._idle[block.nbytes].append(block)
-        else:
-            self._held.extend(held)
         self.return_borrowed()
         excess = self.idle_bytes - (0 if everything else _MAX_IDLE_BYTES)
-        spare = []
         for size, blocks in sorted(self._idle.copy().items(), reverse=True):
             with contextlib.suppress(IndexError):
                 while excess > 0:
-                    spare.append(blocks.pop())
+                    self._to_free.append(blocks.pop())
                     excess -= size
-        self._free(spare)
+        self._free()
 
     @property
     def idle_bytes(self) -> int:

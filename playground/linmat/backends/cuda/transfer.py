@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections import deque
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
@@ -36,12 +37,18 @@ class Staging:
         self._call(driver.cuEventSynchronize, chunk.free.handle)
         return chunk
 
+    def _copy(self, function: Any, to: int, source: int, nbytes: int, chunk: _Chunk, stream: Stream) -> None:
+        try:
+            self._call(function, to, source, nbytes, stream.handle)
+        finally:
+            # After Ctrl-C too, the next transfer must not use the chunk while this one is under way.
+            self._call(driver.cuEventRecord, chunk.free.handle, stream.handle)
+
     def upload(self, address: int, data: NDArray, stream: Stream) -> None:
         for start in range(0, data.size, _CHUNK_BYTES):
             part, chunk = data[start : start + _CHUNK_BYTES], self._next()
             chunk.memory[: part.size] = part
-            self._call(driver.cuMemcpyHtoDAsync, address + start, chunk.address, part.size, stream.handle)
-            self._call(driver.cuEventRecord, chunk.free.handle, stream.handle)
+            self._copy(driver.cuMemcpyHtoDAsync, address + start, chunk.address, part.size, chunk, stream)
 
     def download(self, address: int, into: NDArray, stream: Stream) -> None:
         coming: deque[tuple[NDArray, _Chunk]] = deque()
@@ -49,8 +56,7 @@ class Staging:
             if len(coming) == _CHUNKS:
                 self._land(*coming.popleft())
             part, chunk = into[start : start + _CHUNK_BYTES], self._next()
-            self._call(driver.cuMemcpyDtoHAsync, chunk.address, address + start, part.size, stream.handle)
-            self._call(driver.cuEventRecord, chunk.free.handle, stream.handle)
+            self._copy(driver.cuMemcpyDtoHAsync, chunk.address, address + start, part.size, chunk, stream)
             coming.append((part, chunk))
         while coming:
             self._land(*coming.popleft())
