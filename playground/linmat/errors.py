@@ -29,6 +29,10 @@ class DeviceLostError(DeviceError):
     """The device stopped working and its arrays are gone. The next call opens it anew."""
 
 
+class ExportError(DeviceError, BufferError):
+    """An array cannot be shared as a DLPack consumer asked. The protocol wants a `BufferError` for that."""
+
+
 class OutOfMemoryError(LinmatError, MemoryError):
     """An array does not fit in the device's memory, or in one of its buffers."""
 

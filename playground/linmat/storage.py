@@ -10,7 +10,17 @@ from .errors import DeviceError, DeviceLostError
 
 
 class Storage:
-    __slots__ = ("__weakref__", "backend", "buffer", "checked_signs", "device", "mirror", "nbytes", "readonly")
+    __slots__ = (
+        "__weakref__",
+        "backend",
+        "buffer",
+        "checked_signs",
+        "device",
+        "mirror",
+        "nbytes",
+        "readonly",
+        "shared",
+    )
 
     def __init__(self, device: Device, backend: Backend, buffer: Buffer, nbytes: int, readonly: bool = False) -> None:
         self.device = device
@@ -22,7 +32,13 @@ class Storage:
         self.mirror: NDArray | None = None
         self.checked_signs: object = None
         """A view that was found to hold only ±1. A kernel that writes drops this too."""
+        self.shared = False
         device._live[id(self)] = nbytes
+
+    def share(self) -> None:
+        """Notes that from now on the values may change with no call of ours, so nothing about them is remembered."""
+        self.shared = True
+        self.mirror = self.checked_signs = None
 
     def __del__(self) -> None:
         self.device._live.pop(id(self), None)

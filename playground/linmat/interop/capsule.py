@@ -6,9 +6,11 @@ import ctypes
 from functools import cache
 from typing import Any
 
+from ..errors import ArgumentError
+
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 UINT, FLOAT, BFLOAT = 1, 2, 4
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
 
 
 class Tensor(ctypes.Structure):
@@ -47,12 +49,27 @@ def _python_api() -> tuple[Any, Any]:
     return name(("PyCapsule_GetName", ctypes.pythonapi)), pointer(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
+def _open(capsule: object) -> Any:
+    get_name, get_pointer = _python_api()
+    name = get_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if name == b"dltensor":
+        return Tensor.from_address(get_pointer(capsule, name))
+    # Once a consumer has renamed a capsule, its contents may be freed.
+    if name != b"dltensor_versioned":
+        raise ArgumentError(f"__dlpack__ must give a DLPack capsule that is not yet used, and gave {capsule!r}.")
+    managed = _Versioned.from_address(get_pointer(capsule, name))
+    if managed.version[0] != 1:
+        raise ArgumentError(f"the tensor came in DLPack {managed.version[0]}, and linmat reads version 1.")
+    return managed
+
+
 def contents(capsule: object) -> tuple[Any, bool]:
     """The `Tensor` in the capsule, valid while that lives, and whether it is read-only."""
-    get_name, get_pointer = _python_api()
-    name = get_name(capsule)
-    address = get_pointer(capsule, name)
-    if name != b"dltensor_versioned":
-        return Tensor.from_address(address), False
-    managed = _Versioned.from_address(address)
-    return managed.tensor, bool(managed.flags & _READ_ONLY)
+    held = _open(capsule)
+    return (held, False) if isinstance(held, Tensor) else (held.tensor, bool(held.flags & _READ_ONLY))
+
+
+def mark_as_copy(capsule: object) -> None:
+    """Tells the consumer that the memory is its alone. The older kind of capsule has no way to say so."""
+    if isinstance(held := _open(capsule), _Versioned):
+        held.flags |= _COPIED

@@ -13,7 +13,7 @@ import numpy as np
 from .. import array, host, recording
 from ..device import resolve
 from ..dtypes import DType, bfloat16, float16, float32, float64, int32
-from ..errors import ArgumentError, DeviceError, DTypeError
+from ..errors import ArgumentError, DeviceError, DTypeError, ExportError
 from ..plan.view import Shape, View
 from ..storage import Storage, require_alive
 from . import capsule
@@ -81,6 +81,8 @@ def cuda_backend(ordinal: int) -> Any:
 
 
 def _from_cuda(x: Any, ordinal: int) -> array.Array:
+    if host.is_torch(x) and x.is_neg():
+        raise ArgumentError("from_dlpack: x is negated lazily, which DLPack cannot say. Pass x.resolve_neg().")
     # The producer makes this stream wait for its own.
     stream = cuda_backend(ordinal).sharing.stream
     try:
@@ -118,7 +120,9 @@ def over_cuda(
     device = resolve(f"cuda:{ordinal}")
     backend: Any = device.backend
     buffer = backend.sharing.borrow(address - below, nbytes, owner, for_one_call=for_one_call)
-    return array.Array(Storage(device, backend, buffer, nbytes, readonly), view)
+    storage = Storage(device, backend, buffer, nbytes, readonly)
+    storage.share()
+    return array.Array(storage, view)
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +138,7 @@ def device_of(x: array.Array) -> tuple[int, int]:
     if backend.host_memory:
         return CPU, 0
     if not hasattr(backend, "sharing"):
-        raise DeviceError(f'an Array on {x.device} cannot be shared through DLPack. Use .to("cpu") or .numpy().')
+        raise ExportError(f'an Array on {x.device} cannot be shared through DLPack. Use .to("cpu") or .numpy().')
     return CUDA, backend.sharing.ordinal
 
 
@@ -146,30 +150,42 @@ class _StandIn(np.ndarray[Any, Any]):
 
 def export(x: array.Array, request: dict[str, Any]) -> Any:
     recording.refuse("an export through DLPack")
+    place = request.get("dl_device") and tuple(request["dl_device"])
+    version = {"max_version": request.get("max_version")} if "max_version" in request else {}
+    if place == (CPU, 0) and not x._storage.backend.host_memory and request.get("copy") is not False:
+        exported = export(x.to("cpu"), version)
+        capsule.mark_as_copy(exported)
+        return exported
     kind, ordinal = device_of(x)
-    if x.dtype is int32 and kind != CPU:
-        raise BufferError("ids on a GPU cannot be shared, because they are checked on the host. Use .numpy().")
+    if place not in (None, (kind, ordinal)):
+        raise ExportError(f"an Array on {x.device} cannot be shared with DLPack device {place}.")
     if kind == CPU:
         exported = x._view.over(x._storage.buffer).__dlpack__(**request)
-        tensor, _ = capsule.contents(exported)
-    elif request.get("dl_device") not in (None, (kind, ordinal)):
-        if request["dl_device"] != (CPU, 0) or request.get("copy") is False:
-            raise BufferError(f"an Array on {x.device} cannot be shared with DLPack device {request['dl_device']}.")
-        return export(x.to("cpu"), {"max_version": request.get("max_version")})
+    elif request.get("copy"):
+        exported = _export_cuda(x.copy(), ordinal, request.get("stream"), version)
+        capsule.mark_as_copy(exported)
     else:
-        x = x.copy() if request.get("copy") else x
-        storage, view = x._storage, x._view
-        require_alive(storage)
-        stand_in = _StandIn(view.shape, view.dtype.storage, bytearray(8), strides=(0,) * view.ndim)
-        stand_in.storage, stand_in.flags.writeable = storage, not storage.readonly
-        exported = np.ndarray.__dlpack__(stand_in, **{key: request[key] for key in request.keys() & {"max_version"}})
-        tensor, _ = capsule.contents(exported)
-        backend: Any = storage.backend
-        storage.mirror = None
-        tensor.data = backend.sharing.lend(storage.buffer, request.get("stream")) + view.offset * view.dtype.itemsize
-        tensor.device_type, tensor.device_id = kind, ordinal
-        for axis, step in enumerate(view.strides if tensor.strides else ()):
-            tensor.strides[axis] = step
+        exported = _export_cuda(x, ordinal, request.get("stream"), version)
     if x.dtype is bfloat16:
-        tensor.code = BFLOAT
+        capsule.contents(exported)[0].code = BFLOAT
+    return exported
+
+
+def _export_cuda(x: array.Array, ordinal: int, stream: Any, version: dict[str, Any]) -> Any:
+    if x.dtype is int32:
+        raise ExportError("ids on a GPU cannot be shared, because they are checked on the host. Use .numpy().")
+    if stream is not None and (not isinstance(stream, int | np.integer) or stream < -1):
+        raise ArgumentError(f"__dlpack__: stream is {stream!r} but must be None, -1 or a CUDA stream as an integer.")
+    storage, view = x._storage, x._view
+    require_alive(storage)
+    stand_in = _StandIn(view.shape, view.dtype.storage, bytearray(8), strides=(0,) * view.ndim)
+    stand_in.storage, stand_in.flags.writeable = storage, not storage.readonly
+    exported = np.ndarray.__dlpack__(stand_in, **version)
+    tensor, _ = capsule.contents(exported)
+    backend: Any = storage.backend
+    storage.share()
+    address = backend.sharing.lend(storage.buffer, stream and int(stream)) + view.offset * view.dtype.itemsize
+    tensor.data, tensor.device_type, tensor.device_id = address if view.size else None, CUDA, ordinal
+    for axis, step in enumerate(view.strides if tensor.strides else ()):
+        tensor.strides[axis] = step
     return exported

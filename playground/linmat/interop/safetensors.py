@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import os
@@ -10,13 +11,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import dtypes, host
+from .. import dtypes, host, ram
 from ..array import Array
 from ..device import DeviceLike, best, chosen, resolve
 from ..dtypes import NDArray
 from ..errors import ArgumentError, DTypeError, FormatError
 from ..files import replacing
-from ..ops.creation import from_bits
+from ..ops.creation import from_bits, require_room
 from . import gpu_tensors
 
 _FLOATS = {"F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
@@ -31,8 +32,11 @@ _MAX_HEADER = 100_000_000
 # What is often saved under a model's file name by mistake, by its first bytes.
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
-    b"<!doctype": "an HTML page; download the file again",
-    b"<html": "an HTML page; download the file again",
+    b"<": "an HTML or XML page, such as a server's error; download the file again",
+    b"{": "JSON text, such as a server's error or a model's index",
+    b"gguf": "a GGUF file",
+    b"\x93numpy": "a NumPy file; open it with np.load",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"pk\x03\x04": "a zip archive, such as a pickle checkpoint, which linmat never loads",
     b"\x80": "a pickle checkpoint, which linmat never loads",
 }
@@ -72,9 +76,11 @@ def load_safetensors(
         tensors: dict[str, Any] = {}
         for name in wanted:
             file.seek(start + entries[name].begin)
+            dtype = _FLOATS.get(entries[name].code)
+            home = place if dtype in place.dtypes else resolve("cpu")
+            require_room(home, entries[name].end - entries[name].begin)
             tensors[name] = _read_bits(file, name, entries[name])
-            if dtype := _FLOATS.get(entries[name].code):
-                home = place if dtype in place.dtypes else resolve("cpu")
+            if dtype:
                 # Layers and save_safetensors need the values on the host, even where they could not be read back.
                 tensors[name] = from_bits(tensors[name], dtype, home, mirror=not home.backend.can_block())
     return tensors
@@ -82,7 +88,7 @@ def load_safetensors(
 
 def _read_bits(file: Any, name: str, entry: _Entry) -> NDArray:
     try:
-        bits = np.empty(entry.shape, _STORAGE[entry.code])
+        bits = ram.empty(entry.shape, _STORAGE[entry.code])
     except (ValueError, OverflowError):
         raise FormatError(f"tensor {name!r} has shape {entry.shape}, which no array can have.") from None
     if file.readinto(bits.reshape(-1).view(np.uint8)) != bits.nbytes:
@@ -97,10 +103,14 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     start = file.read(64)
     length = int.from_bytes(start[:8], "little")
     if size < 8 or length > min(size - 8, _MAX_HEADER):
-        for mark, what in _IMPOSTORS.items():
-            if start[8:9] != b"{" and start.lstrip().lower().startswith(mark):
-                raise FormatError(f"it is {what}.")
-        if length > _MAX_HEADER:
+        # The length of a header that is merely cut short can begin with any byte.
+        if size >= 8 and length > _MAX_HEADER:
+            text = start.removeprefix(codecs.BOM_UTF8).lstrip()
+            for mark, what in _IMPOSTORS.items():
+                if text.lower().startswith(mark) and start[4:9] != b"\0\0\0\0{":
+                    raise FormatError(f"it is {what}.")
+            if text and text.isascii() and (line := text.decode().splitlines()[0]).isprintable():
+                raise FormatError(f"it is text that starts {line!r}; download the file again.")
             raise FormatError(f"its header claims {length:,} bytes, and the format allows 100 MB.")
         raise FormatError(f"it is truncated: {size:,} bytes do not hold its header.")
     file.seek(8)
@@ -111,12 +121,13 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     if not isinstance(header, dict):
         raise FormatError("its header is not a JSON object.")
     entries = {name: _entry(name, fields) for name, fields in header.items() if name != _METADATA}
-    reached = 0
+    reached, held = 0, size - 8 - length
     for name, entry in sorted(entries.items(), key=lambda item: item[1]):
+        if entry.begin > max(reached, held):
+            raise FormatError(f"tensor {name!r} is out of range: it starts at byte {entry.begin:,} of {held:,}.")
         if entry.begin != reached:
             raise FormatError(f"tensor {name!r} {'overlaps another' if entry.begin < reached else 'follows a gap'}.")
         reached = entry.end
-    held = size - 8 - length
     if reached != held:
         cause = "it is truncated" if reached > held else "it has stray bytes at its end"
         raise FormatError(f"{cause}: its tensors take {reached:,} bytes and it holds {held:,}.")
@@ -147,7 +158,9 @@ def save_safetensors(
     """Writes `Array`s and host data under their names. If it fails, a file already at `path` is left whole."""
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) and name != _METADATA for name in tensors):
         raise ArgumentError(f"save_safetensors: tensors must map string names other than {_METADATA!r} to arrays.")
-    if metadata and not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+    if metadata and not (
+        isinstance(metadata, Mapping) and all(isinstance(text, str) for pair in metadata.items() for text in pair)
+    ):
         raise ArgumentError("save_safetensors: metadata must map strings to strings.")
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     coded = {name: _encode(name, tensor) for name, tensor in tensors.items()}
@@ -159,9 +172,14 @@ def save_safetensors(
         code, bits = coded[name]
         header[name] = {"dtype": code, "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
         offset += bits.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+    try:
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"save_safetensors: a name or the metadata is not valid Unicode: {error}") from None
     text += b" " * (-len(text) % 8)
-    with replacing(path) as file:
+    if len(text) > _MAX_HEADER:
+        raise ArgumentError(f"save_safetensors: names and metadata take {len(text):,} bytes; the format allows 100 MB.")
+    with replacing(path, durable=True) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in layout:
             file.write(coded[name][1].reshape(-1).view(np.uint8).data)
@@ -176,6 +194,7 @@ def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:
         dtype, bits = tensor.dtype, tensor._host_bits()
     else:
         values, form = host.coerce(tensor, what)
+        ram.require(values.nbytes)
         source = form.dtype(what) or dtypes.of_host(values.dtype, what)
         if source is None:
             for code, element in _INTEGERS.items():
