@@ -1,6 +1,7 @@
 """The method of all GPU benchmarks: warm up, queue many calls, wait once, and take the median of several runs."""
 
 import itertools
+import math
 import statistics
 import time
 
@@ -39,3 +40,23 @@ def print_table(header, rows):
     print(f"| {' | '.join(header)} |", f"|{'---|' * len(header)}", sep="\n")
     for row in rows:
         print(f"| {' | '.join(row)} |", flush=True)
+
+
+def seconds_within(budget, function, wait, runs=3):
+    """Seconds a call, with as many calls in a run as take about `budget` seconds. browser/measure.mjs does the same."""
+
+    def run(calls):
+        start = time.perf_counter()
+        for i in range(calls):
+            function(i)
+        wait()
+        return max(time.perf_counter() - start, 1e-4)
+
+    run(2)
+    calls, times = 1, []
+    while len(times) <= runs:
+        times.append(run(calls))
+        if times[-1] < 0.6 * budget:
+            calls, times = math.ceil(calls * min(budget / times[-1], 30)), []
+    # The first run of its length may still have grown a pool.
+    return statistics.median(times[1:]) / calls

@@ -1,0 +1,1 @@
+"""linmat in Pyodide beside the other WebGPU libraries, in one browser."""
