@@ -45,18 +45,34 @@ from .profiling import profile
 if TYPE_CHECKING:
     from . import bench as bench
     from . import display as display
+    from . import torch as torch
+    from .interop.magic import load_ipython_extension
+    from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
 
 __version__ = "0.1.0"
 
 # Imported on first use, which keeps `import linmat` quick.
-_SUBMODULES = ("bench", "display")
+_SUBMODULES = ("bench", "display", "torch")
+_MODULE_OF = {
+    "ShaderError": ".ops.custom",
+    "load_ipython_extension": ".interop.magic",
+    "wgsl_kernel": ".ops.custom",
+    "wgsl_kernel_async": ".ops.custom",
+}
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        # Not torch: tools that look at every attribute would import PyTorch, or fail without it.
+        return sorted({*globals(), *__all__, "bench", "display"})
 
 
 __all__ = [
@@ -73,6 +89,7 @@ __all__ = [
     "LinmatError",
     "OutOfMemoryError",
     "QuantizedLinear",
+    "ShaderError",
     "ShapeError",
     "asarray",
     "capture",
@@ -90,6 +107,7 @@ __all__ = [
     "init",
     "layer_norm",
     "linear",
+    "load_ipython_extension",
     "load_safetensors",
     "matmul",
     "memory_in_use",
@@ -102,5 +120,7 @@ __all__ = [
     "synchronize",
     "synchronize_async",
     "take",
+    "wgsl_kernel",
+    "wgsl_kernel_async",
     "zeros",
 ]

@@ -60,8 +60,8 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
 def require_no_gradient(data: Any, what: str) -> None:
     if is_torch(data) and data.requires_grad:
         raise ArgumentError(
-            f"{what} requires gradients, which these functions would drop. Pass x.detach(). "
-            "Gradients are left to linmat.torch, which this version does not have."
+            f"{what} requires gradients, which this function would drop. "
+            "linmat.torch.linear and linmat.torch.fwht keep them; otherwise pass x.detach()."
         )
 
 

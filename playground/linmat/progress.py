@@ -16,4 +16,4 @@ def bar(total: int | None, label: str, *, show: bool = True, **options: Any) -> 
 
     # A notebook paints stderr red, as if something had gone wrong.
     stream = sys.stdout if "IPython" in sys.modules else sys.stderr
-    return Bar(total=total, desc=label, disable=not show, file=stream, **{"ncols": 88, **options})
+    return Bar(total=total, desc=label, disable=not show, file=stream, **{"ncols": 76, **options})

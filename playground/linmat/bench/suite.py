@@ -16,13 +16,13 @@ from .clock import Clock
 from .results import Measurement, Results
 from .workloads import Data, Workload
 
-_SMALLEST_BLOCK = 1 << 20
+_SMALLEST_BLOCK = 1 << 18
 # The most that one binding holds under WebGPU's default limits.
 LARGEST_BLOCK = 128 << 20
 # The blocks that are read add up to this, which is more than the caches of processors and GPUs hold.
 ROTATED_BYTES = 192 << 20
 # A device that needs longer than this to pass over its blocks is too slow for a cache to matter, and gets fewer.
-_ROTATION_SECONDS = 0.25
+_ROTATION_SECONDS = 0.1
 # Sizes grow until a call takes this long, which hides the cost of launching it.
 _COPY_SECONDS = 0.002
 _PRODUCT_SECONDS = 0.015
@@ -92,12 +92,11 @@ async def _sized_data(device: Device, clock: Clock) -> Data:
         nbytes = min(nbytes * (4 if 4 * seconds < _COPY_SECONDS else 2), LARGEST_BLOCK)
     empty_cache(device)
     blocks = -(-ROTATED_BYTES // nbytes)
-    # The host needs one block fewer, which matters in WebAssembly's small heap when the blocks are at their largest.
-    return Data(device, nbytes, max(min(blocks, int(_ROTATION_SECONDS / seconds)), 2), max(blocks - 1, 1))
+    return Data(device, nbytes, max(min(blocks, int(_ROTATION_SECONDS / seconds)), 2), blocks)
 
 
 async def _sized_square(data: Data, clock: Clock) -> int:
-    side = 256
+    side = 128
     while (2 * side) ** 2 <= data.size:
         if await clock.seconds(workloads.product(data, "", side, side, side).step, runs=1) >= _PRODUCT_SECONDS:
             break

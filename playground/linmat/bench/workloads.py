@@ -47,31 +47,31 @@ class Data:
     def __init__(self, device: Device, nbytes: int, blocks: int, host_blocks: int = 1) -> None:
         self.device = device
         self.size = nbytes // 4
-        self.values = random(self.size)
-        self.host = [self.values, *(self.values.copy() for _ in range(host_blocks - 1))]
-        first = asarray(self.values, device=device)
+        values = random(self.size)
+        first = asarray(values, device=device)
         self.sources = [first, *(first.copy() for _ in range(blocks - 1))]
         # Filled, because memory is slow the first time that it is touched.
         self.outputs = [zeros(self.size, device=device) for _ in self.sources]
-        self.host_out = [np.ones_like(self.values) for _ in self.host]
+        # NumPy takes as little more memory as it can: in a browser, both may live in one small heap.
+        self.host = [np.from_dlpack(block) for block in self.sources] if device.backend.host_memory else [values]
+        self.host += [values.copy() for _ in range(host_blocks - len(self.host))]
 
-    def rows_of(self, width: int) -> tuple[list[Array], list[Array], list[NDArray], list[NDArray]]:
+    def rows_of(self, width: int) -> tuple[list[Array], list[Array], list[NDArray]]:
         return (
             [block.reshape(-1, width) for block in self.sources],
             [block.reshape(-1, width) for block in self.outputs],
             [block.reshape(-1, width) for block in self.host],
-            [block.reshape(-1, width) for block in self.host_out],
         )
 
 
 def copy(data: Data) -> Workload:
-    sources, outputs, host, host_out = data.rows_of(4096)
+    sources, outputs, host = data.rows_of(4096)
 
     def step(i: int) -> None:
         outputs[i % len(outputs)][...] = sources[i % len(sources)]
 
     def in_numpy(i: int, rows: int) -> None:
-        np.copyto(host_out[i % len(host)][:rows], host[i % len(host)][:rows])
+        np.copyto(host[(i + len(host) // 2) % len(host)][:rows], host[i % len(host)][:rows])
 
     return Workload(
         "copy",
@@ -114,7 +114,7 @@ def product(data: Data, label: str, m: int, k: int, n: int, dtype: str = "float3
 
 def transform(data: Data, n: int) -> Workload:
     """`n` is a power of four. NumPy has no FWHT: products are its faster way with a BLAS, and butterflies without."""
-    sources, outputs, host, _ = data.rows_of(n)
+    sources, outputs, host = data.rows_of(n)
     side = math.isqrt(n)
     factor = hadamard(side) / np.float32(math.sqrt(side))
 

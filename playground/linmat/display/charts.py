@@ -55,12 +55,12 @@ def roofline(name: str, points: Sequence[Point], gb_per_s: float, peak: float) -
     colours = {"domain": [name, "NumPy"], "range": [rgba(BLUE, 1), rgba(ORANGE, 1)]}
     shapes = ["triangle-up", "triangle-down", "circle", "diamond", "cross", "square", "triangle-right"]
     marks = {
-        "color": {"field": "library", "type": "nominal", "scale": colours, "title": None},
+        "color": {"field": "library", "type": "nominal", "scale": colours, "title": "Library"},
         "shape": {
             "field": "work",
             "type": "nominal",
             "scale": {"domain": [point.label for point in points], "range": shapes},
-            "legend": {"title": None, "symbolFillColor": _GREY},
+            "legend": {"title": "Work", "symbolFillColor": _GREY},
         },
         "tooltip": [
             {"field": "work"},
@@ -77,7 +77,7 @@ def roofline(name: str, points: Sequence[Point], gb_per_s: float, peak: float) -
             "width": 440,
             "height": 280,
             "background": "transparent",
-            "config": {"view": {"stroke": None}, "legend": {"labelLimit": 220}},
+            "config": {"legend": {"labelLimit": 220}},
             "encoding": {
                 "x": axis("x", "FLOP per byte moved", left, right),
                 "y": axis("y", "GFLOP/s", min(rates) / 1.5, max(rates) * 1.5),

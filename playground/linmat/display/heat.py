@@ -94,7 +94,7 @@ def _image(indices: NDArray, description: str, style: str) -> Html:
     chunks = (
         chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0)),
         chunk(b"PLTE", bytes(BLUE * 127 + ORANGE * 128 + _NOT_FINITE)),
-        chunk(b"tRNS", bytes([*(round(abs(i - 127) * 255 / 127) for i in range(255)), 255])),
+        chunk(b"tRNS", bytes([*(round(255 * abs(i / 127 - 1) ** 0.75) for i in range(255)), 255])),
         chunk(b"IDAT", zlib.compress(lines.tobytes())),
         chunk(b"IEND", b""),
     )

@@ -50,13 +50,19 @@ def grid(rows: Iterable[Html]) -> Html:
     return tag("table", *rows, style="border-collapse:collapse;margin:4px 0;table-layout:auto;font-size:13px")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Container[int] = ()) -> Html:
-    """`numbers` are the columns to set flush right."""
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Container[int] = (), prose: Container[int] = ()
+) -> Html:
+    """`numbers` are the columns to set flush right, and `prose` those that may wrap."""
 
     def line(name: str, cells: Sequence[object]) -> Html:
-        common = f"padding:4px 10px;border-bottom:{RULE};text-align:"
+        common = f"padding:4px 8px;border-bottom:{RULE};text-align:"
         styled = (
-            tag(name, cell, style=common + ("right;white-space:nowrap" if i in numbers else "left"))
+            tag(
+                name,
+                cell,
+                style=common + ("right" if i in numbers else "left") + ";white-space:nowrap" * (i not in prose),
+            )
             for i, cell in enumerate(cells)
         )
         return tag("tr", *styled, style="background-color:transparent")
@@ -66,8 +72,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Cont
 
 def bar(fraction: float, text: str) -> Html:
     """`text`, then a bar that is full at 1."""
-    length = round(80 * min(max(fraction, 0), 1))
-    style = f"display:inline-block;height:10px;width:{length}px;margin:0 {80 - length}px 0 8px;background-color:"
+    length = round(48 * min(max(fraction, 0), 1))
+    style = f"display:inline-block;height:10px;width:{length}px;margin:0 {48 - length}px 0 8px;background-color:"
     return tag("span", text, tag("span", style=style + rgba(BLUE, 0.85)))
 
 

@@ -26,9 +26,11 @@ def devices(listed: Sequence[Device]) -> Html:
         (tag("code", each.name), each.description + " (software)" * each.is_software, ", ".join(each.dtypes))
         for each in listed
     ]
-    parts = [table(("Device", "Description", "Dtypes"), rows)]
+    parts = [table(("Device", "Description", "Dtypes"), rows, prose=(1, 2))]
     if any(each.is_software for each in listed):
-        parts.append(note("A software adapter runs shaders on the CPU: right, but far slower than a GPU."))
+        parts.append(
+            note("A software adapter runs shaders on the CPU: its results are right, but it is far slower than a GPU.")
+        )
     return tag("div", *parts, class_="linmat linmat-devices", style="overflow-x:auto")
 
 
@@ -93,7 +95,8 @@ def profile(record: Profile) -> Html:
         share = totals[key] / (whole or 1)
         timing = ("unknown", "") if None in groups[key] else (duration(totals[key] / 1e9), bar(share, f"{share:.0%}"))
         rows.append((*key, f"{len(groups[key]):,}", *timing))
-    parts = [table(("Operation", "Kernel", "Device", "Calls", "Device time", "Share"), rows, (3, 4, 5))] if rows else []
+    header = ("Operation", "Kernel", "Device", "Calls", "Device time", "Share")
+    parts = [table(header, rows, numbers=(3, 4, 5), prose=(1,))] if rows else []
     if len(groups) > len(rows):
         parts.append(note(f"{len(groups) - len(rows)} quicker kernels are left out."))
     count = len(record.calls)

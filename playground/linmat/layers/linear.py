@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from .. import recording
-from ..array import Array
 from ..device import Device, DeviceLike, best, chosen, resolve
 from ..dtypes import DType, NDArray, as_dtype, decode, float32
 from ..errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
@@ -18,13 +17,14 @@ from ..ops import options
 from ..ops.call import call
 from ..plan.products import Affine
 from . import state
+from .base import Layer, device_of_new
 from .parameter import Parameter, read
 
 _KIND = "Linear"
 _FORMAT_VERSION = 1
 
 
-class Linear:
+class Linear(Layer):
     """`activation(x @ weight.T + bias) + residual`, with the weights uploaded once.
 
     A new layer's weight and bias are uniform within ±1/√in_features. The same `seed` gives the same layer anywhere.
@@ -71,7 +71,7 @@ class Linear:
         options.required("Linear", weight=weight)
         transposed = options.one_of("Linear", "layout", layout, ("oi", "io")) == "io"
         weight = gpu_tensors.owned(weight)
-        place = weight.device if device is None and isinstance(weight, Array) else chosen(device)
+        place = device_of_new(weight, device)
         layer = cls.__new__(cls)
         layer._set_up(weight, bias, activation, None if dtype is None else as_dtype(dtype), place, transposed)
         return layer
@@ -110,10 +110,7 @@ class Linear:
         """The result in the kind of `x`, with the promoted dtype of `x` and the weights."""
         if x is None:
             options.required("Linear", x=x)
-        device, weight, bias = self._device, self._weight, self._bias
-        stuck = not self._chosen and not isinstance(x, Array) and not device.backend.can_block()
-        if stuck and not isinstance(residual, Array) and not isinstance(out, Array):
-            device = resolve("cpu")
+        device, weight, bias = self._device_for(x, residual, out), self._weight, self._bias
         if recording.active and (record := recording.current()):
             record.require(lambda: self._weight is weight and self._bias is bias, f"the weight or bias of {self!r}")
         return call(self._op, (x, weight.on(device), bias and bias.on(device), residual), out, out_dtype, None, 0)
@@ -154,16 +151,8 @@ class Linear:
         return self._dtype
 
     @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
     def parameter_count(self) -> int:
         return self.out_features * (self.in_features + (self._bias is not None))
-
-    def to(self, device: Device | str) -> Linear:
-        """A new layer with the same weights on `device`."""
-        return self.from_state_dict(self.state_dict(), device=resolve(device))
 
     def state_dict(self) -> dict[str, Any]:
         """All that makes the layer, as tensors that `save_safetensors` takes. docs/formats.md lists the keys."""
@@ -175,13 +164,6 @@ class Linear:
             **{name: parameter.export() for name, parameter in parameters.items() if parameter},
         }
 
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any], *, device: DeviceLike = None) -> Linear:
-        """The layer that `state_dict` described, on `device`, else where its weight is, else on the default device."""
-        layer = cls.__new__(cls)
-        layer._restore(state, device)
-        return layer
-
     def _restore(self, saved: Mapping[str, Any], device: DeviceLike) -> None:
         state.check(saved, _KIND, _FORMAT_VERSION, required=("dtype", "activation", "weight"), optional=("bias",))
         activation, weight = state.read_text(saved, "activation"), saved["weight"]
@@ -191,12 +173,6 @@ class Linear:
         except LinmatError as error:
             raise FormatError(f"the saved Linear is damaged: {error}") from None
         self._set_up(weight, saved.get("bias"), checked, dtype, state.place_for(weight, device))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"state": self.state_dict(), "device": self._device.name if self._chosen else None}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._restore(pickled["state"], pickled["device"])
 
     def _summary(self) -> str:
         return f"a {self.in_features} → {self.out_features} layer"

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..array import Array
-from ..device import Device, DeviceLike, best, chosen, resolve
+from ..device import Device, DeviceLike, best
 from ..dtypes import NDArray, decode, float32, float64, int32
 from ..errors import ArgumentError, FormatError, ShapeError
 from ..interop import gpu_tensors
@@ -19,6 +18,7 @@ from ..plan import bases
 from ..plan.quantized import QuantizedAffine, largest_code
 from . import codes as packing
 from . import state
+from .base import Layer, device_of_new
 from .parameter import Parameter, read
 
 _KIND = "QuantizedLinear"
@@ -70,7 +70,23 @@ def _finite(data: Any, name: str) -> NDArray:
     return values
 
 
-class QuantizedLinear:
+def saved_state(
+    op: QuantizedAffine, codes: NDArray, scales: NDArray, bias: NDArray | None, signs: NDArray | None
+) -> dict[str, Any]:
+    """The state of the layer that has these int8 codes."""
+    numbers = op.weight_shape[1], op.bits, op.group_size, op.activation_bits, op.block
+    return {
+        **state.header(_KIND, _FORMAT_VERSION),
+        **{name: np.array([value or 0], np.int32) for name, value in zip(_NUMBERS, numbers, strict=True)},
+        "activation": state.text(op.activation or "none"),
+        "codes": packing.to_saved(codes, op.bits),
+        "scales": scales.copy(),
+        **({} if bias is None else {"bias": bias.copy()}),
+        **({} if signs is None else {"signs": signs.astype(np.int8)}),
+    }
+
+
+class QuantizedLinear(Layer):
     """`activation(x @ weight.T + bias) + residual`, where the weight is held as packed codes and their scales."""
 
     _op: QuantizedAffine
@@ -99,7 +115,7 @@ class QuantizedLinear:
         """
         options.required(_KIND, weight=weight)
         weight = gpu_tensors.owned(weight)
-        place = weight.device if device is None and isinstance(weight, Array) else chosen(device)
+        place = device_of_new(weight, device)
         values = _finite(weight, "weight")
         block = (
             (values.shape[-1] if rotate and values.ndim else None) if isinstance(rotate, bool | np.bool_) else rotate
@@ -147,10 +163,7 @@ class QuantizedLinear:
         """The result in the kind and dtype of `x`. Sums are float32."""
         if x is None:
             options.required(_KIND, x=x)
-        device = self._device
-        stuck = not self._chosen and not isinstance(x, Array) and not device.backend.can_block()
-        if stuck and not isinstance(residual, Array) and not isinstance(out, Array):
-            device = resolve("cpu")
+        device = self._device_for(x, residual, out)
         operands = (x, *[parameter and parameter.on(device) for parameter in self._parameters], residual)
         return call(self._op, operands, out, out_dtype, None, 0)
 
@@ -200,34 +213,9 @@ class QuantizedLinear:
     def activation(self) -> str | None:
         return self._op.activation
 
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    def to(self, device: Device | str) -> QuantizedLinear:
-        """A new layer with the same codes on `device`."""
-        return self.from_state_dict(self.state_dict(), device=resolve(device))
-
     def state_dict(self) -> dict[str, Any]:
         """All that makes the layer, as NumPy arrays that `save_safetensors` takes. docs/formats.md lists the keys."""
-        codes, scales, bias, signs = self._host()
-        numbers = self.in_features, self.bits, self.group_size, self.activation_bits, self._op.block
-        return {
-            **state.header(_KIND, _FORMAT_VERSION),
-            **{name: np.array([value or 0], np.int32) for name, value in zip(_NUMBERS, numbers, strict=True)},
-            "activation": state.text(self.activation or "none"),
-            "codes": packing.to_saved(codes, self.bits),
-            "scales": scales.copy(),
-            **({} if bias is None else {"bias": bias.copy()}),
-            **({} if signs is None else {"signs": signs.astype(np.int8)}),
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any], *, device: DeviceLike = None) -> QuantizedLinear:
-        """The layer that `state_dict` described, on `device`, else on the GPU of its scales, else on the default."""
-        layer = cls.__new__(cls)
-        layer._restore(state, device)
-        return layer
+        return saved_state(self._op, *self._host())
 
     def _restore(self, saved: Mapping[str, Any], device: DeviceLike) -> None:
         state.check(saved, _KIND, _FORMAT_VERSION, (*_NUMBERS, "activation", "codes", "scales"), ("bias", "signs"))
@@ -251,12 +239,6 @@ class QuantizedLinear:
             raise FormatError(f"the saved {_KIND} is damaged: its signs must all be +1 or -1.")
         codes = packing.from_saved(np.ascontiguousarray(packed), bits, width)
         self._set_up(op, codes, scales, saved.get("bias"), signs, state.place_for(saved["scales"], device))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"state": self.state_dict(), "device": self._device.name if self._chosen else None}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._restore(pickled["state"], pickled["device"])
 
     def _repr_html_(self) -> str:
         from ..display import objects

@@ -1,0 +1,57 @@
+"""What the custom operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError, DeviceError, DTypeError
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """Registers `torch.ops.linmat.<name>`. `fake` makes its result without values, for tracing."""
+    # linmat allocates and compiles as it goes, which PyTorch's CUDA graphs cannot record.
+    tags = (torch.Tag.cudagraph_unsafe,)
+    operator = torch.library.custom_op(f"linmat::{name}", run, mutates_args=(), schema=schema, tags=tags)
+    operator.register_fake(fake)
+    return operator
+
+
+def check(function: str, **tensors: Tensor | None) -> None:
+    """The tensors, of which the first is `x`, hold floats and share a device."""
+    for name, tensor in tensors.items():
+        if tensor is None and name not in ("x", "weight"):
+            continue
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{function}: {name} is a {type(tensor).__name__} but must be a torch.Tensor.")
+        if tensor.dtype not in _FLOATS:
+            raise DTypeError(f"{function}: {name} has dtype {tensor.dtype} but must hold floats. Pass {name}.float().")
+        if name == "x":
+            place = tensor.device
+        elif tensor.device != place:
+            raise DeviceError(f"{function}: x is on {place} but {name} is on {tensor.device}. Move one with .to().")
+        # PyTorch would pass a custom operator the values alone, and call the derivative zero.
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ArgumentError(f"{function} has no forward-mode derivative. Use backward() or torch.autograd.grad.")
+
+
+def autocast(tensor: Tensor | None) -> Any:
+    """The tensor as `torch.autocast` would give it to `F.linear`."""
+    if tensor is None or tensor.dtype is torch.float64 or not (tensor.is_cpu or tensor.is_cuda):
+        return tensor
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def detached(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.detach() for tensor in tensors]
+
+
+def device_for(x: Tensor) -> str | None:
+    """A CUDA tensor names its own device. One on the CPU would otherwise travel to the default device and back."""
+    return None if x.is_cuda else "cpu"
