@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PREPARE := $(PYTHON) -m tools.prepare
 BIN := .venv/bin
+WORKERS ?= 2
 
 .PHONY: help venv site playground test lint clean
 
@@ -23,7 +24,8 @@ playground: site
 
 test: site
 	@$(PREPARE) git chromium vulkan
-	LINMAT_REQUIRE_DEVICES=cpu,webgpu,webgpu-apple-limits,webgpu-default-limits $(BIN)/python -m pytest $(ARGS)
+	LINMAT_REQUIRE_DEVICES=cpu,webgpu,webgpu-apple-limits,webgpu-default-limits \
+	    $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 20 $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

@@ -101,6 +101,8 @@ def chromium(playwright):
     with servers.dead_end() as (proxy, _):
         # Playwright turns off the sandbox and background networking, but not autofill's questions to Google.
         flags = ["--disable-quic", f"--autofill-server-url={proxy}", "--enable-unsafe-webgpu"]
+        # SwiftShader zeroes workgroup memory with one store for each word. Dawn's loop compiles 3 times faster.
+        flags += ["--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension"]
         browser = playwright.chromium.launch(executable_path=path, args=flags, proxy=_proxy_settings(proxy))
         with contextlib.closing(browser):
             yield browser
