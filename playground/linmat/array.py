@@ -8,7 +8,7 @@ from typing import Any, final
 
 import numpy as np
 
-from . import recording
+from . import ram, recording
 from .device import Device, resolve
 from .dtypes import DType, NDArray, as_dtype, decode, int32
 from .errors import ArgumentError, DeviceError, DTypeError, ShapeError
@@ -154,7 +154,7 @@ class Array:
         """The array with no gaps, and room for it on the host."""
         recording.refuse("Reading an Array")
         require_alive(self._storage)
-        return self if self._view.is_dense else self.copy(), np.empty(self.shape, self.dtype.storage)
+        return self if self._view.is_dense else self.copy(), ram.empty(self.shape, self.dtype.storage)
 
     def _read_bits(self) -> NDArray:
         require_blocking(self._storage.backend, "Array.numpy()")

@@ -15,6 +15,16 @@ from .errors import ArgumentError, DeviceError, DTypeError
 _lock = threading.RLock()
 
 
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    # A thread that was opening a device does not exist in the child.
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class Device:
     """A place where arrays live and work runs. `lm.devices()` lists them."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import dtypes
+from . import dtypes, ram
 from .dtypes import DType, NDArray, bfloat16
 from .errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from .plan.view import Shape, View
@@ -93,6 +93,7 @@ def convert(values: NDArray, source: DType | None, target: DType) -> NDArray:
     """The result of `coerce` as contiguous bits of `target`. Copies only if it must."""
     if source is bfloat16:
         if target is bfloat16:
+            ram.require(values.nbytes)
             return np.asarray(values, order="C")
         values = dtypes.decode(values, source)
     return dtypes.encode(values, target)

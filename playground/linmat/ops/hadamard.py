@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, recording
+from .. import array, host, ram, recording
 from ..device import DeviceLike
 from ..dtypes import NDArray, as_dtype, decode, float64, to_numpy
 from ..errors import ArgumentError, OutOfMemoryError, ShapeError
@@ -74,9 +74,11 @@ def hadamard(n: int, dtype: Any = "float32") -> NDArray:
         signed = False
     element = np.dtype(dtype) if signed else to_numpy(as_dtype(dtype))
     try:
-        matrix = np.empty((n, n), element)
-    except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"hadamard: a {n} × {n} matrix does not fit in memory; fwht needs none.") from None
+        matrix = ram.empty((n, n), element)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"hadamard: a {n} × {n} matrix does not fit in memory; fwht needs none. {error}"
+        ) from None
     run, signs = n // order, np.ones((1, 1), np.int8)
     while len(signs) < run:
         signs = np.block([[signs, signs], [signs, -signs]])
@@ -130,7 +132,7 @@ def _check_signs(name: str, signs: Any) -> None:
             return
         if storage.mirror is not None:
             bits = signs._view.over(storage.mirror)
-        elif (record := recording.current()) and storage.backend.host_memory and storage not in record.made:
+        elif (record := recording.current()) and storage not in record.made:
             record.guards.append(lambda: _check_signs(name, signs))
             return
         elif signs.ndim == 1 and storage.backend.can_block() and not recording.current():
@@ -145,6 +147,6 @@ def _check_signs(name: str, signs: Any) -> None:
     if wrong.any():
         place = int(wrong.argmax())
         raise ArgumentError(f"{name}: signs must all be +1 or -1, but element {place} is {values.flat[place]}.")
-    # Host memory is cheap to check again, and may be shared with whoever changes it.
-    if isinstance(signs, array.Array) and not signs._storage.backend.host_memory:
+    # Host memory is cheap to check again, and shared memory may change with no call of ours.
+    if isinstance(signs, array.Array) and not (signs._storage.backend.host_memory or signs._storage.shared):
         signs._storage.checked_signs = signs._view

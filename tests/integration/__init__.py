@@ -1,0 +1,1 @@
+"""linmat with the optional libraries that it works beside."""
