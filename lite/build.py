@@ -39,7 +39,8 @@ def _notebooks() -> list[Path]:
 
 def _fingerprint() -> str:
     """A digest of all that goes into the site. Unlike dates, it notices a file that was deleted."""
-    sources = [*packages.library_sources().values(), *packages.helper_sources().values(), *_notebooks()]
+    sources = [*packages.library_sources().values(), *_notebooks()]
+    sources += [file for name in packages.HELPERS for file in packages.helper_sources(name).values()]
     sources += [CONFIG, downloads.PINS, *sorted(LITE.glob("*.py"))]
     lines = [f"{path.relative_to(ROOT)} {hashlib.sha256(path.read_bytes()).hexdigest()}" for path in sources]
     lines += [version("jupyterlite-core"), version("jupyterlite-pyodide-kernel")]
@@ -50,14 +51,15 @@ def _assemble(scratch: Path) -> Path:
     wheels = downloads.wheels()
     print("Building the site", flush=True)
     library = lockfile.Package.from_wheel(packages.library_wheel(scratch))
-    helpers = lockfile.Package(
-        packages.helper_archive(scratch), packages.HELPERS, library.version, requires=["linmat", "pytest"]
-    )
+    helpers = [
+        lockfile.Package(packages.helper_archive(name, scratch), name, library.version, requires)
+        for name, requires in packages.HELPERS.items()
+    ]
 
     # JupyterLite looks for Pyodide in static/pyodide and for the notebook drive in files.
     lite = scratch / "lite"
     pyodide = shutil.copytree(downloads.runtime(), lite / "static" / "pyodide")
-    lockfile.write(pyodide, [library, helpers, *map(lockfile.Package.from_wheel, wheels)], downloads.runtime_info())
+    lockfile.write(pyodide, [library, *helpers, *map(lockfile.Package.from_wheel, wheels)], downloads.runtime_info())
     (lite / "files").mkdir()
     for notebook in _notebooks():
         shutil.copy(notebook, lite / "files")

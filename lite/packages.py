@@ -11,7 +11,10 @@ from native import cpu
 from . import NOTEBOOKS, ROOT, downloads
 from .commands import run
 
-HELPERS = "linmat_notebooks"
+# The notebooks' own packages, and what loads with each. Notebooks kept in visitors' browsers import both.
+HELPERS = {"linmat_tour": ["linmat"], "linmat_notebooks": ["linmat", "linmat_tour", "pytest", "hypothesis"]}
+# What each carries besides its own folder.
+_CARRIED = {"linmat_tour": ROOT / "examples" / "minilm.py", "linmat_notebooks": ROOT / "tests" / "conformance"}
 
 
 def library_sources() -> dict[Path, Path]:
@@ -23,10 +26,13 @@ def library_sources() -> dict[Path, Path]:
     return {file.relative_to(ROOT): file for file in files}
 
 
-def helper_sources() -> dict[Path, Path]:
-    """The files of the notebooks' helper package, which carries the conformance suite."""
-    folders = {Path(HELPERS): NOTEBOOKS / HELPERS, Path(HELPERS, "conformance"): ROOT / "tests" / "conformance"}
-    return {target / file.relative_to(source): file for target, source in folders.items() for file in _files(source)}
+def helper_sources(name: str) -> dict[Path, Path]:
+    """The files of one of the notebooks' packages, in the same form."""
+    return {
+        Path(name, file.relative_to(base)): file
+        for source, base in ((NOTEBOOKS / name, NOTEBOOKS / name), (_CARRIED[name], _CARRIED[name].parent))
+        for file in _files(source)
+    }
 
 
 def library_wheel(scratch: Path) -> Path:
@@ -38,14 +44,14 @@ def library_wheel(scratch: Path) -> Path:
     return wheel
 
 
-def helper_archive(scratch: Path) -> Path:
-    tree = _copy(helper_sources(), scratch / "helpers")
-    return Path(shutil.make_archive(str(scratch / HELPERS), "zip", tree))
+def helper_archive(name: str, scratch: Path) -> Path:
+    tree = _copy(helper_sources(name), scratch / name)
+    return Path(shutil.make_archive(str(tree), "zip", tree))
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.rglob("*")):
-        parts = path.relative_to(folder).parts
+def _files(source: Path) -> Iterator[Path]:
+    for path in [source, *sorted(source.rglob("*"))]:
+        parts = path.relative_to(source).parts
         if path.is_file() and not any(part == "__pycache__" or part.startswith(".") for part in parts):
             yield path
 
