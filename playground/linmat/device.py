@@ -167,6 +167,13 @@ def best() -> Device:
     return _best
 
 
+def automatic(dtype: DType | None, *, reads_back: bool = False) -> Device:
+    """Where host data goes if nobody chose: the best device, unless it lacks `dtype` or could not be waited for."""
+    device = best()
+    lacks = dtype is not None and dtype not in device.dtypes
+    return resolve("cpu") if lacks or (reads_back and not device.backend.can_block()) else device
+
+
 def default_device() -> Device:
     """The device set by `set_default_device` or LINMAT_DEVICE, else the first of `devices()`."""
     return chosen() or best()

@@ -36,6 +36,16 @@ def is_torch(data: object) -> bool:
     return torch is not None and isinstance(data, torch.Tensor)
 
 
+def is_dask(data: object) -> bool:
+    # Another thread may be in the middle of importing it.
+    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def scalar_form(dtype: DType | None) -> Form:
+    """The form of one number of `dtype`, or of an untyped one."""
+    return Form(_UNTYPED if dtype is None else BFLOAT16_BITS if dtype is bfloat16 else dtype.storage, (), (), True)
+
+
 def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
     """`data` as a NumPy array, sharing its memory where it has any. bfloat16 comes as its bits."""
     element: str | None = None

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
+from .. import host
 from ..array import Array
-from ..device import Device, DeviceLike, chosen, resolve
-
-
-def device_of_new(weight: Any, device: DeviceLike) -> Device | None:
-    """The device chosen for a new layer. An `Array` as its weight chooses its own."""
-    return weight.device if device is None and isinstance(weight, Array) else chosen(device)
+from ..device import Device, DeviceLike, automatic, chosen, resolve
+from ..dtypes import DType
+from ..ops import options
+from ..plan.operation import Operation
 
 
 class Layer(ABC):
-    _device: Device
-    _chosen: bool
-    """Whether the user chose the device. If not, work may go to the CPU, and a pickle finds its own best device."""
+    def _settle(self, asked: DeviceLike, home: Device | None, dtype: DType) -> None:
+        """Picks the device: the one that was `asked` for, else the `home` of the weights, else the default."""
+        device = home if asked is None and home is not None else chosen(asked)
+        self._device = device or automatic(dtype)
+        self._device._require(dtype, type(self).__name__)
+        self._asked = asked is not None
+        """If so, Dask's workers use that device too, and not their own defaults."""
+        self._chosen = device is not None
+        """Whether the user chose in any way. If not, work may go to the CPU, and a pickle finds its own device."""
+        self._direct = (Array, np.ndarray) if self._chosen or self._device.kind == "cpu" else (Array,)
+        """The types of `x` that need no look at `_device_for`."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -30,12 +39,18 @@ class Layer(ABC):
     def device(self) -> Device:
         return self._device
 
-    def _device_for(self, x: Any, residual: Any, out: Any) -> Device:
-        """The layer's own, unless nobody chose it and a result for the host could not be waited for there."""
-        device = self._device
-        if self._chosen or type(x) is Array or device.backend.can_block():
-            return device
-        return device if type(residual) is Array or type(out) is Array else resolve("cpu")
+    def _device_for(self, x: Any, residual: Any, out: Any) -> Device | None:
+        """The layer's own, unless nobody chose it and it could not be waited for. None if the call is to be lazy."""
+        options.required(type(self).__name__, x=x)
+        if out is None and host.is_dask(x):
+            return None
+        stays = self._chosen or Array in (type(residual), type(out)) or self._device.backend.can_block()
+        return self._device if stays else resolve("cpu")
+
+    def _lazily(self, op: Operation, operands: Sequence[Any], out_dtype: Any) -> Any:
+        from ..interop import dask_arrays
+
+        return dask_arrays.call(op, operands, out_dtype, self._device if self._asked else None)
 
     def to(self, device: Device | str) -> Self:
         """A new layer with the same weights on `device`."""
@@ -54,7 +69,8 @@ class Layer(ABC):
         return layer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"state": self.state_dict(), "device": self._device.name if self._chosen else None}
+        return {"state": self.state_dict(), "device": self._device.name if self._chosen else None, "asked": self._asked}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._restore(pickled["state"], pickled["device"])
+        self._asked = pickled.get("asked", self._asked)

@@ -17,6 +17,7 @@ from ..interop import gpu_tensors
 from ..interop.dlpack import from_dlpack
 from ..ops import options
 from ..ops.call import call
+from ..ops.promotion import Kind, outcome
 from ..profiling import Report
 from .executor_base import LINEAR, ExecutorBase, batch_of, run_on_neural_engine, shape_of
 from .parameter import Parameter, read
@@ -88,7 +89,7 @@ class Executor(ExecutorBase):
                 result = run_on_neural_engine(kept[1], x, bias, None, out, len(kept[0].values), ran)
             else:
                 if isinstance(kept, _Weight):
-                    dtype = self._dtype(kept.source, x, bias)
+                    dtype = self._dtype(kept.source, _kind(x), _kind(bias))
                     key = (*key, dtype)
                     weight = kept.on(dtype, self._place((x, bias, out), dtype))
                 result = call(LINEAR, (x, weight, bias, None), out, None, self._chosen, 0, ran)
@@ -115,20 +116,16 @@ class Executor(ExecutorBase):
         weight = host.convert(kept.values, kept.source, float16) if made is None else None
         return made or (kept, neural_engine.Program(batch, inputs, outputs, weight=weight))
 
-    def _dtype(self, source: DType | None, *others: Any) -> DType:
+    def _dtype(self, source: DType | None, x: Kind | None, bias: Kind | None) -> DType:
         """What the weight counts as beside these operands, by the rules of the functions."""
-        resident = [dtype for x in others if _is_resident(x) and (dtype := _float_dtype(x))]
-        if resident and float64 not in resident:
-            return float32 if source is None or source is float64 else source
-        floats = [dtype for x in others if (dtype := _float_dtype(x))]
-        if float64 in floats:
-            return float64
-        narrow = floats or (self._chosen is not None and float64 not in self._chosen.dtypes)
-        return source or (float32 if narrow else float64)
+        kinds = (x, Kind(source), bias, None)
+        return outcome(LINEAR.name, LINEAR.operand_names, kinds, None, self._chosen).operands[1] or float32
 
 
-def _float_dtype(x: Any) -> DType | None:
-    """None for lists, integers and all that the call itself will refuse."""
+def _kind(x: Any) -> Kind | None:
+    """Lists, integers and all that the call itself will refuse count as untyped."""
     dtype = getattr(x, "dtype", None)
     name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
-    return as_dtype(name) if name in ("float16", "bfloat16", "float32", "float64") else None
+    if name in ("float16", "bfloat16", "float32", "float64"):
+        return Kind(as_dtype(name), _is_resident(x))
+    return None if x is None else Kind(None)

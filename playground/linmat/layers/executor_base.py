@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 from .. import host
 from ..array import Array
 from ..backends import neural_engine
-from ..device import Device, DeviceLike, best, chosen, resolve
-from ..dtypes import DType, NDArray, float16, float64
+from ..device import Device, DeviceLike, automatic, chosen, resolve
+from ..dtypes import DType, NDArray, float16
 from ..errors import ArgumentError, DeviceError, ShapeError
 from ..interop import gpu_tensors
 from ..ops import options
@@ -120,9 +120,7 @@ class ExecutorBase:
                 return x.device
             if gpu_tensors.is_gpu_tensor(x):
                 return resolve(f"cuda:{gpu_tensors.ordinal_of(x)}")
-        device = best()
-        stuck = (dtype is float64 and dtype not in device.dtypes) or (reads_back and not device.backend.can_block())
-        return resolve("cpu") if stuck else device
+        return automatic(dtype, reads_back=reads_back)
 
     def _finish(self, key: Hashable, value: Any, ran: Report) -> None:
         with self._lock:

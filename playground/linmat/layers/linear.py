@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from .. import recording
-from ..device import Device, DeviceLike, best, chosen, resolve
+from ..array import Array
+from ..device import Device, DeviceLike
 from ..dtypes import DType, NDArray, as_dtype, decode, float32
 from ..errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
 from ..interop import gpu_tensors
@@ -17,7 +18,7 @@ from ..ops import options
 from ..ops.call import call
 from ..plan.products import Affine
 from . import state
-from .base import Layer, device_of_new
+from .base import Layer
 from .parameter import Parameter, read
 
 _KIND = "Linear"
@@ -51,7 +52,7 @@ class Linear(Layer):
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"Linear: a weight of shape {(outputs, inputs)} does not fit in memory.") from None
         values = rng.uniform(-bound, bound, outputs) if has_bias else None
-        self._set_up(weight, values, activation, float32 if dtype is None else as_dtype(dtype), chosen(device))
+        self._set_up(weight, values, activation, float32 if dtype is None else as_dtype(dtype), device)
 
     @classmethod
     def from_weights(
@@ -71,9 +72,9 @@ class Linear(Layer):
         options.required("Linear", weight=weight)
         transposed = options.one_of("Linear", "layout", layout, ("oi", "io")) == "io"
         weight = gpu_tensors.owned(weight)
-        place = device_of_new(weight, device)
+        home = weight.device if isinstance(weight, Array) else None
         layer = cls.__new__(cls)
-        layer._set_up(weight, bias, activation, None if dtype is None else as_dtype(dtype), place, transposed)
+        layer._set_up(weight, bias, activation, None if dtype is None else as_dtype(dtype), device, home, transposed)
         return layer
 
     def _set_up(
@@ -82,7 +83,8 @@ class Linear(Layer):
         bias: Any,
         activation: Any,
         dtype: DType | None,
-        device: Device | None,
+        device: DeviceLike,
+        home: Device | None = None,
         transposed: bool = False,
     ) -> None:
         self._op = Affine("linear", False, options.activation("Linear", activation))
@@ -90,9 +92,7 @@ class Linear(Layer):
         if values.ndim != 2:
             raise ShapeError(f"Linear: weight has shape {values.shape} but must have two axes.")
         self._dtype = as_dtype(dtype or source or float32)
-        self._chosen = device is not None
-        self._device = device or (best() if self._dtype in best().dtypes else resolve("cpu"))
-        self._device._require(self._dtype, "Linear")
+        self._settle(device, home, self._dtype)
         self._shape = values.shape[::-1] if transposed else values.shape
         self.bias = bias
         self._weight = self._own(values.T if transposed else values, source)
@@ -108,9 +108,10 @@ class Linear(Layer):
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
         """The result in the kind of `x`, with the promoted dtype of `x` and the weights."""
-        if x is None:
-            options.required("Linear", x=x)
-        device, weight, bias = self._device_for(x, residual, out), self._weight, self._bias
+        weight, bias = self._weight, self._bias
+        device = self._device if type(x) in self._direct else self._device_for(x, residual, out)
+        if device is None:
+            return self._lazily(self._op, (x, weight, bias, residual), out_dtype)
         if recording.active and (record := recording.current()):
             record.require(lambda: self._weight is weight and self._bias is bias, f"the weight or bias of {self!r}")
         return call(self._op, (x, weight.on(device), bias and bias.on(device), residual), out, out_dtype, None, 0)
@@ -172,7 +173,7 @@ class Linear(Layer):
             checked = options.activation("Linear", None if activation == "none" else activation)
         except LinmatError as error:
             raise FormatError(f"the saved Linear is damaged: {error}") from None
-        self._set_up(weight, saved.get("bias"), checked, dtype, state.place_for(weight, device))
+        self._set_up(weight, saved.get("bias"), checked, dtype, device, state.home_of(weight))
 
     def _summary(self) -> str:
         return f"a {self.in_features} → {self.out_features} layer"

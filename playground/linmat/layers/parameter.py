@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,8 @@ def narrowed(values: NDArray, source: DType | None, dtype: DType) -> NDArray:
 class Parameter:
     """Never changes: a layer replaces the whole object, so no device copy can be stale."""
 
-    def __init__(self, bits: NDArray, dtype: DType, device: Device) -> None:
-        """Takes over contiguous `bits`, which nothing else may hold, and uploads them to `device`."""
+    def __init__(self, bits: NDArray, dtype: DType, device: Device | None = None) -> None:
+        """Takes over contiguous `bits`, which nothing else may hold, and uploads them to `device` if there is one."""
         self.bits = bits
         self.dtype = dtype
         # NumPy lets a view become writable again while the array that owns the memory is.
@@ -50,7 +51,17 @@ class Parameter:
             if part is not None:
                 part.flags.writeable = False
         self._copies: dict[Device, Array] = {}
-        self.on(device)
+        if device is not None:
+            self.on(device)
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the values across processes."""
+        import hashlib  # Slow to import, and only Dask needs it.
+
+        hashed = hashlib.sha256(f"{self.dtype} {self.bits.shape}".encode())
+        hashed.update(self.bits.reshape(-1).data)
+        return hashed.hexdigest()
 
     @staticmethod
     def copy_of(values: NDArray, source: DType | None, dtype: DType, device: Device) -> Parameter:

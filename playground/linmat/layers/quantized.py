@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..device import Device, DeviceLike, best
+from ..array import Array
+from ..device import DeviceLike
 from ..dtypes import NDArray, decode, float32, float64, int32
 from ..errors import ArgumentError, FormatError, ShapeError
 from ..interop import gpu_tensors
@@ -18,7 +19,7 @@ from ..plan import bases
 from ..plan.quantized import QuantizedAffine, largest_code
 from . import codes as packing
 from . import state
-from .base import Layer, device_of_new
+from .base import Layer
 from .parameter import Parameter, read
 
 _KIND = "QuantizedLinear"
@@ -115,7 +116,8 @@ class QuantizedLinear(Layer):
         """
         options.required(_KIND, weight=weight)
         weight = gpu_tensors.owned(weight)
-        place = device_of_new(weight, device)
+        layer = cls.__new__(cls)
+        layer._settle(device, weight.device if isinstance(weight, Array) else None, float32)
         values = _finite(weight, "weight")
         block = (
             (values.shape[-1] if rotate and values.ndim else None) if isinstance(rotate, bool | np.bool_) else rotate
@@ -133,8 +135,7 @@ class QuantizedLinear(Layer):
             if signs is not None:
                 wide = fwht(wide, block=op.block, signs=signs, device="cpu")
             codes[part], scales[part] = packing.round_to_codes(wide, op.bits, group)
-        layer = cls.__new__(cls)
-        layer._set_up(op, codes, scales, bias, signs, place)
+        layer._set_up(op, codes, scales, bias, signs)
         return layer
 
     def _set_up(
@@ -144,7 +145,6 @@ class QuantizedLinear(Layer):
         scales: NDArray,
         bias: Any,
         signs: NDArray | None,
-        device: Device | None,
     ) -> None:
         if not (scales * np.float64(largest_code(op.bits)) <= 2.0**128).all():
             raise ArgumentError(f"{_KIND}: the weight is too large for float32.")
@@ -152,7 +152,7 @@ class QuantizedLinear(Layer):
             raise ShapeError(
                 f"{_KIND}: bias has shape {bias.shape} but weight {op.weight_shape} needs {op.weight_shape[:1]}."
             )
-        self._op, self._chosen, self._device = op, device is not None, device or best()
+        self._op = op
         self._codes = Parameter(packing.to_words(codes, op.bits), int32, self._device)
         floats = [
             None if x is None else Parameter.copy_of(x, None, float32, self._device) for x in (scales, bias, signs)
@@ -161,9 +161,9 @@ class QuantizedLinear(Layer):
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
         """The result in the kind and dtype of `x`. Sums are float32."""
-        if x is None:
-            options.required(_KIND, x=x)
-        device = self._device_for(x, residual, out)
+        device = self._device if type(x) in self._direct else self._device_for(x, residual, out)
+        if device is None:
+            return self._lazily(self._op, (x, *self._parameters, residual), out_dtype)
         operands = (x, *[parameter and parameter.on(device) for parameter in self._parameters], residual)
         return call(self._op, operands, out, out_dtype, None, 0)
 
@@ -238,7 +238,8 @@ class QuantizedLinear(Layer):
         if signs is not None and (np.abs(signs) != 1).any():
             raise FormatError(f"the saved {_KIND} is damaged: its signs must all be +1 or -1.")
         codes = packing.from_saved(np.ascontiguousarray(packed), bits, width)
-        self._set_up(op, codes, scales, saved.get("bias"), signs, state.place_for(saved["scales"], device))
+        self._settle(device, state.home_of(saved["scales"]), float32)
+        self._set_up(op, codes, scales, saved.get("bias"), signs)
 
     def _repr_html_(self) -> str:
         from ..display import objects

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..array import Array
-from ..device import Device, DeviceLike, chosen
+from ..device import Device
 from ..dtypes import NDArray
 from ..errors import ArgumentError, FormatError
 
@@ -31,10 +31,9 @@ def read_number(state: Mapping[str, Any], key: str) -> int:
     return int(number.item())
 
 
-def place_for(tensor: Any, device: DeviceLike) -> Device | None:
-    """The device chosen for a restored layer. A tensor on the CPU, as bfloat16 is in a state, chooses nothing."""
-    on_gpu = isinstance(tensor, Array) and not tensor._storage.backend.host_memory
-    return tensor.device if device is None and on_gpu else chosen(device)
+def home_of(tensor: Any) -> Device | None:
+    """The device that a saved tensor chooses for its layer. One on the CPU, as bfloat16 is in a state, chooses none."""
+    return tensor.device if isinstance(tensor, Array) and not tensor._storage.backend.host_memory else None
 
 
 def header(kind: str, version: int) -> dict[str, NDArray]:
