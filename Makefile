@@ -3,17 +3,23 @@ PREPARE := $(PYTHON) -m tools.prepare
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: help venv site playground test lint clean
+# `make test` gets the compiler before it builds the site.
+.NOTPARALLEL:
+.PHONY: help venv compiler site playground test lint clean
 
 help:
 	@echo "make playground  build the JupyterLite site and serve it (PORT=8000)"
 	@echo "make site        build the site into lite/_output"
-	@echo "make test        run every test (ARGS='-k hadamard' goes to pytest)"
+	@echo "make compiler    get Python 3.14 through micromamba, so that the site is precompiled"
+	@echo "make test        run every test (WORKERS=2; ARGS='-k hadamard' goes to pytest)"
 	@echo "make lint        run ruff and mypy"
 	@echo "make clean       remove the built site and its downloads"
 
 venv:
 	@$(PREPARE) venv
+
+compiler: venv
+	@$(BIN)/python -m lite.precompile
 
 site: venv
 	@$(PREPARE) npm
@@ -22,7 +28,7 @@ site: venv
 playground: site
 	@$(BIN)/python -m lite.serve $(if $(PORT),--port $(PORT))
 
-test: site
+test: compiler site
 	@$(PREPARE) git chromium vulkan
 	LINMAT_REQUIRE_DEVICES=cpu,webgpu,webgpu-apple-limits,webgpu-default-limits \
 	    $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 20 $(ARGS)

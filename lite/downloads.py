@@ -30,7 +30,7 @@ def runtime() -> Path:
                 (folder / name).write_bytes(member.read())
         tarball.unlink()
 
-    return _cached(f"pyodide-{PYODIDE_VERSION}", fetch)
+    return cached(f"pyodide-{PYODIDE_VERSION}", fetch)
 
 
 def runtime_info() -> dict[str, str]:
@@ -55,13 +55,14 @@ def wheels() -> list[Path]:
         )
 
     pins = hashlib.sha256(PINS.read_bytes()).hexdigest()[:12]
-    return sorted(_cached(f"wheels-{PYODIDE_VERSION}-{pins}", fetch).glob("*.whl"))
+    return sorted(cached(f"wheels-{PYODIDE_VERSION}-{pins}", fetch).glob("*.whl"))
 
 
-def _cached(name: str, fetch: Callable[[Path], None]) -> Path:
+def cached(name: str, fetch: Callable[[Path], None]) -> Path:
+    """The cache's folder of that name, which `fetch` fills the first time."""
     folder = CACHE / name
     if not folder.exists():
-        print(f"Downloading {name}", flush=True)
+        print(f"Preparing {name}", flush=True)
         # Renamed only when whole, so that an interrupted download is never taken for a finished one.
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             partial = Path(scratch, name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from native import cpu
 
-from . import NOTEBOOKS, ROOT, downloads
+from . import NOTEBOOKS, ROOT, archives, downloads
 from .commands import run
 
 # The notebooks' own packages, and what loads with each. Notebooks kept in visitors' browsers import both.
@@ -45,8 +45,8 @@ def library_wheel(scratch: Path) -> Path:
 
 
 def helper_archive(name: str, scratch: Path) -> Path:
-    tree = _copy(helper_sources(name), scratch / name)
-    return Path(shutil.make_archive(str(tree), "zip", tree))
+    files = {target.as_posix(): source.read_bytes() for target, source in helper_sources(name).items()}
+    return archives.write(scratch / f"{name}.zip", files)
 
 
 def _files(source: Path) -> Iterator[Path]:

@@ -14,7 +14,10 @@ DEFAULT_PORT = 8000
 
 
 class SiteHandler(SimpleHTTPRequestHandler):
-    """Static files, with no COOP or COEP header: under those, JupyterLite's kernel hangs on some cells."""
+    """The site's files."""
+
+    # A reload must pick up a rebuilt site.
+    extra_headers = {"Cache-Control": "no-cache"}  # noqa: RUF012
 
     # The system's table of types may lack these, and browsers refuse modules and WebAssembly of the wrong type.
     extensions_map = {  # noqa: RUF012
@@ -27,8 +30,8 @@ class SiteHandler(SimpleHTTPRequestHandler):
         super().__init__(*args, directory=str(OUTPUT))
 
     def end_headers(self) -> None:
-        # A reload must pick up a rebuilt site.
-        self.send_header("Cache-Control", "no-cache")
+        for name, value in self.extra_headers.items():
+            self.send_header(name, value)
         super().end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -78,10 +81,8 @@ def main() -> None:
     except (OSError, OverflowError) as error:
         sys.exit(f"Cannot listen on port {port}: {error}")
     with server, contextlib.suppress(KeyboardInterrupt):
-        print(
-            f"\n    {notebook_url(server.url, FIRST_NOTEBOOK)}\n\nOpen that in your browser. Ctrl-C stops the server.",
-            flush=True,
-        )
+        print(f"\n    Landing page:    {server.url}/\n    First notebook:  {notebook_url(server.url, FIRST_NOTEBOOK)}")
+        print("\nOpen one in your browser. Ctrl-C stops the server.", flush=True)
         server.serve_forever()
 
 

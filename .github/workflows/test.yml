@@ -20,7 +20,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          # 3.14 precompiles the site. The last one is `python3`.
+          python-version: |
+            3.14
+            3.11
       - run: .ci/run
 
   native:

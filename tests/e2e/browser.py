@@ -53,6 +53,10 @@ class Lab:
     page: Page
     outside_requests: list
 
+    def wait_for_kernel(self):
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+        self.run("pass")
+
     def run(self, code, timeout=HANG):
         """Run code as one cell and return what it showed."""
         result = self.page.evaluate(EXECUTE, [code, timeout])
@@ -109,20 +113,23 @@ def chromium(playwright):
 
 
 @contextlib.contextmanager
-def visit(browser, notebook=FIRST_NOTEBOOK, *, prelude=""):
-    """Open a notebook as a new visitor, with empty caches and storage, and wait for its kernel."""
+def visitor(browser, **options):
+    """An empty tab of a new visitor, with empty caches and storage. `options` go to Playwright's context."""
     # A proxy sees the requests of workers and service workers too, which a page's own events can miss.
-    with servers.site(prelude) as site, servers.dead_end() as (proxy, asked):
-        context = browser.new_context(proxy=_proxy_settings(proxy), viewport={"width": 1280, "height": 900})
-        with contextlib.closing(context):
-            page = context.new_page()
-            page.goto(notebook_url(site, notebook))
-            page.wait_for_function(
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel", timeout=HANG * 1000
-            )
-            lab = Lab(page, asked)
-            lab.run("pass")
-            yield lab
+    with servers.dead_end() as (proxy, asked):
+        options = {"proxy": _proxy_settings(proxy), "viewport": {"width": 1280, "height": 900}, **options}
+        with contextlib.closing(browser.new_context(**options)) as context:
+            context.set_default_timeout(HANG * 1000)
+            yield Lab(context.new_page(), asked)
+
+
+@contextlib.contextmanager
+def visit(browser, notebook=FIRST_NOTEBOOK, *, prelude="", host=None):
+    """Open a notebook as a new visitor, and wait for its kernel."""
+    with servers.site(prelude, host) as site, visitor(browser) as lab:
+        lab.page.goto(notebook_url(site, notebook))
+        lab.wait_for_kernel()
+        yield lab
 
 
 def _proxy_settings(url):

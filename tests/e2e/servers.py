@@ -1,9 +1,12 @@
 """Loopback servers: the site, a stand-in for the Hugging Face Hub, and a proxy that lets nothing out."""
 
 import contextlib
+import io
 import shutil
 import threading
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
 
 from lite import OUTPUT
 from lite.serve import Server, SiteHandler
@@ -15,6 +18,9 @@ MODEL_FILE = "model.safetensors"
 NO_JSPI = "delete WebAssembly.Suspending; delete WebAssembly.promising;"
 NO_WEBGPU = "delete WorkerNavigator.prototype.gpu;"
 NO_ADAPTER = "GPU.prototype.requestAdapter = async () => null;"
+
+ISOLATION = {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
+LOADER = "static/pyodide/pyodide.mjs"
 
 
 @contextlib.contextmanager
@@ -29,26 +35,48 @@ def running(handler):
             thread.join()
 
 
+@dataclass
+class Host:
+    """How the site is hosted. A test may change this while it is served.
+
+    `replaced` maps a path to other bytes, or to None for a file that is not there. `sent` gains each path that is sent.
+    """
+
+    prefix: str = "/linmat"
+    headers: dict = field(default_factory=lambda: {"Cache-Control": "no-cache"})
+    replaced: dict = field(default_factory=dict)
+    sent: list = field(default_factory=list)
+
+
 @contextlib.contextmanager
-def site(prelude=""):
+def site(prelude="", host=None):
     """Serve the site from a subfolder, as GitHub Pages would, and run `prelude` in each kernel's worker first."""
+    host = host or Host()
+    if prelude:
+        host.replaced[LOADER] = f"{prelude}\n".encode() + (OUTPUT / LOADER).read_bytes()
 
     class Handler(SiteHandler):
-        def do_GET(self):
-            if not self.path.startswith("/linmat/"):
-                self.send_error(404)
-                return
-            self.path = self.path.removeprefix("/linmat")
-            if self.path != "/static/pyodide/pyodide.mjs":
-                super().do_GET()
-                return
-            self.send_response(200)
-            self.send_header("Content-Type", "text/javascript")
-            self.end_headers()
-            self.wfile.write(f"{prelude}\n".encode() + (OUTPUT / self.path[1:]).read_bytes())
+        extra_headers = property(lambda _: host.headers)
+
+        def send_head(self):
+            inside = self.path.startswith(f"{host.prefix}/")
+            self.path = self.path.removeprefix(host.prefix)
+            name = urlsplit(self.path).path[1:]
+            if not inside or (name in host.replaced and host.replaced[name] is None):
+                return self.send_error(404)
+            if name in host.replaced:
+                self.send_response(200)
+                self.send_header("Content-Type", self.guess_type(name))
+                self.end_headers()
+                body = io.BytesIO(host.replaced[name])
+            else:
+                body = super().send_head()
+            if body and self.command == "GET":
+                host.sent.append(name)
+            return body
 
     with running(Handler) as server:
-        yield f"{server.url}/linmat"
+        yield server.url + host.prefix
 
 
 class QuietHandler(BaseHTTPRequestHandler):
