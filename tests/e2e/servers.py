@@ -6,6 +6,7 @@ import shutil
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from lite import OUTPUT
@@ -42,6 +43,7 @@ class Host:
     `replaced` maps a path to other bytes, or to None for a file that is not there. `sent` gains each path that is sent.
     """
 
+    root: Path = OUTPUT
     prefix: str = "/linmat"
     headers: dict = field(default_factory=lambda: {"Cache-Control": "no-cache"})
     replaced: dict = field(default_factory=dict)
@@ -53,12 +55,13 @@ def site(prelude="", host=None):
     """Serve the site from a subfolder, as GitHub Pages would, and run `prelude` in each kernel's worker first."""
     host = host or Host()
     if prelude:
-        host.replaced[LOADER] = f"{prelude}\n".encode() + (OUTPUT / LOADER).read_bytes()
+        host.replaced[LOADER] = f"{prelude}\n".encode() + (host.root / LOADER).read_bytes()
 
     class Handler(SiteHandler):
         extra_headers = property(lambda _: host.headers)
 
         def send_head(self):
+            self.directory = str(host.root)
             inside = self.path.startswith(f"{host.prefix}/")
             self.path = self.path.removeprefix(host.prefix)
             name = urlsplit(self.path).path[1:]

@@ -60,7 +60,7 @@ def test_server_leaves_a_taken_port_and_prints_the_first_notebook():
         command = [sys.executable, "-m", "lite.serve", f"--port={taken.server_port}"]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
             try:
-                url = next(line.strip() for line in server.stdout if "http://" in line)
+                url = next(line.strip() for line in server.stdout if "path=" in line).split()[-1]
                 site, notebook = re.fullmatch(r"(http://127\.0\.0\.1:\d+)/lab/index\.html\?path=(.+)", url).groups()
                 assert site != taken.url
                 assert notebook == FIRST_NOTEBOOK
