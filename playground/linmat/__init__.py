@@ -29,12 +29,6 @@ from .errors import (
 )
 from .interop.dlpack import from_dlpack
 from .interop.gpu_tensors import cuda_stream
-from .interop.safetensors import load_safetensors, save_safetensors
-from .layers.dynamic import DynamicExecutor
-from .layers.executor import Executor
-from .layers.linear import Linear
-from .layers.quantized import QuantizedLinear
-from .ops.capture import capture
 from .ops.creation import asarray, empty, zeros
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
@@ -47,6 +41,12 @@ if TYPE_CHECKING:
     from . import display as display
     from . import torch as torch
     from .interop.magic import load_ipython_extension
+    from .interop.safetensors import load_safetensors, save_safetensors
+    from .layers.dynamic import DynamicExecutor
+    from .layers.executor import Executor
+    from .layers.linear import Linear
+    from .layers.quantized import QuantizedLinear
+    from .ops.capture import capture
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
 
 __version__ = "0.1.0"
@@ -54,8 +54,15 @@ __version__ = "0.1.0"
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "torch")
 _MODULE_OF = {
+    "DynamicExecutor": ".layers.dynamic",
+    "Executor": ".layers.executor",
+    "Linear": ".layers.linear",
+    "QuantizedLinear": ".layers.quantized",
     "ShaderError": ".ops.custom",
+    "capture": ".ops.capture",
     "load_ipython_extension": ".interop.magic",
+    "load_safetensors": ".interop.safetensors",
+    "save_safetensors": ".interop.safetensors",
     "wgsl_kernel": ".ops.custom",
     "wgsl_kernel_async": ".ops.custom",
 }

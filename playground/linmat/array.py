@@ -25,7 +25,15 @@ _SHOWN = 1024
 
 @final
 class Array:
-    """An array on a device. `lm.asarray`, `lm.zeros`, `lm.empty` and `lm.from_dlpack` make one."""
+    """An array on a device. `lm.asarray`, `lm.zeros`, `lm.empty` and `lm.from_dlpack` make one.
+
+    >>> a = lm.asarray([[1, 2], [3, 4]], dtype="float32")
+    >>> (a @ a.T + 1).tolist()
+    [[6.0, 12.0], [12.0, 26.0]]
+    >>> a[:, 0] = 0
+    >>> a.shape, a.dtype, a.numpy().tolist()
+    ((2, 2), 'float32', [[0.0, 2.0], [0.0, 4.0]])
+    """
 
     __slots__ = ("__weakref__", "_storage", "_view")
 
@@ -70,7 +78,11 @@ class Array:
         return Array(self._storage, self._view.swap_last())
 
     def transpose(self, *axes: Any) -> Array:
-        """A view with the axes in the given order, or reversed."""
+        """A view with the axes in the given order, or reversed.
+
+        >>> lm.zeros((2, 3, 4)).transpose(1, 0, 2).shape
+        (3, 2, 4)
+        """
         given = axes[0] if len(axes) == 1 else axes or None
         listed = range(self.ndim)[::-1] if given is None else options.integers("transpose", given)
         order = [normalize_axis("transpose", axis, self.shape) for axis in listed]
@@ -79,7 +91,11 @@ class Array:
         return Array(self._storage, self._view.permute(order))
 
     def reshape(self, *shape: Any) -> Array:
-        """The same elements in another shape, of which one length may be -1. Copies only if it must."""
+        """The same elements in another shape, of which one length may be -1. Copies only if it must.
+
+        >>> lm.zeros((2, 3, 4)).reshape(-1, 4).shape
+        (6, 4)
+        """
         asked = options.integers("reshape", shape[0] if len(shape) == 1 else shape)
         known = math.prod(n for n in asked if n != -1)
         sizes = tuple(self.size // known if n == -1 and known else n for n in asked)
@@ -111,7 +127,11 @@ class Array:
         return map(self.__getitem__, range(len(self)))
 
     def astype(self, dtype: Any) -> Array:
-        """A dense copy in `dtype`, rounded to nearest even."""
+        """A dense copy in `dtype`, rounded to nearest even.
+
+        >>> lm.asarray([257.0], "float32").astype("bfloat16").tolist()
+        [256.0]
+        """
         result: Array = elementwise.copy(self, dtype=as_dtype(dtype, ids=True))
         return result
 
@@ -120,7 +140,11 @@ class Array:
         return self.astype(self.dtype)
 
     def to(self, device: Device | str) -> Array:
-        """The array itself if it is on `device`, else a copy there."""
+        """The array itself if it is on `device`, else a copy there.
+
+        >>> lm.zeros(2).to("cpu").device.name
+        'cpu'
+        """
         place = resolve(device)
         if place is self.device:
             return self
@@ -128,11 +152,20 @@ class Array:
         return creation.from_bits(self._host_bits(), self.dtype, place)
 
     def numpy(self) -> NDArray:
-        """A NumPy copy. bfloat16 comes as exact float32."""
+        """A NumPy copy. bfloat16 comes as exact float32.
+
+        >>> lm.asarray([1, 2], "bfloat16").numpy()
+        array([1., 2.], dtype=float32)
+        """
         return decode(self._read_bits(), self.dtype)
 
     async def numpy_async(self) -> NDArray:
-        """`numpy`, also in browsers that cannot block."""
+        """`numpy`, also in browsers that cannot block.
+
+        >>> import asyncio  # In a notebook, write `await a.numpy_async()`.
+        >>> asyncio.run(lm.zeros(2).numpy_async())
+        array([0., 0.], dtype=float32)
+        """
         source, bits = self._dense()
         await download_async(source._storage.backend, source._storage.buffer, source._byte_offset, bits)
         return decode(bits, self.dtype)

@@ -26,7 +26,12 @@ if hasattr(os, "register_at_fork"):
 
 
 class Device:
-    """A place where arrays live and work runs. `lm.devices()` lists them."""
+    """A place where arrays live and work runs. `lm.devices()` lists them.
+
+    >>> cpu = lm.zeros(1, device="cpu").device
+    >>> cpu.kind, cpu.is_software, "float64" in cpu.dtypes
+    ('cpu', False, True)
+    """
 
     def __init__(self, adapter: Adapter, name: str) -> None:
         self.name = name
@@ -109,7 +114,11 @@ def of_kind(kind: str) -> list[Device]:
 
 
 def devices() -> list[Device]:
-    """The usable devices, best first: CUDA, Metal, other hardware WebGPU, the CPU, software WebGPU."""
+    """The usable devices, best first: CUDA, Metal, other hardware WebGPU, the CPU, software WebGPU.
+
+    >>> "cpu" in [device.name for device in lm.devices()]
+    True
+    """
     found: dict[Device, None] = {}
     for kind in backends.KINDS:
         try:
@@ -175,12 +184,22 @@ def automatic(dtype: DType | None, *, reads_back: bool = False) -> Device:
 
 
 def default_device() -> Device:
-    """The device set by `set_default_device` or LINMAT_DEVICE, else the first of `devices()`."""
+    """The device set by `set_default_device` or LINMAT_DEVICE, else the first of `devices()`.
+
+    >>> lm.zeros(1).device is lm.default_device()
+    True
+    """
     return chosen() or best()
 
 
 def set_default_device(device: DeviceLike) -> None:
-    """Sends work to `device` unless a call says otherwise. None returns to the automatic choice."""
+    """Sends work to `device` unless a call says otherwise. None returns to the automatic choice.
+
+    >>> lm.set_default_device("cpu")
+    >>> lm.zeros(1).device.name
+    'cpu'
+    >>> lm.set_default_device(None)
+    """
     global _set_default
     if not (device is None or isinstance(device, Device | str)):
         raise ArgumentError(f"set_default_device takes a device, a name or None, not {device!r}.")
@@ -188,7 +207,11 @@ def set_default_device(device: DeviceLike) -> None:
 
 
 async def init() -> None:
-    """Opens the browser's GPU. Needed only in browsers that cannot block; harmless elsewhere."""
+    """Opens the browser's GPU. Needed only in browsers that cannot block; harmless elsewhere.
+
+    >>> import asyncio  # In a notebook, write `await lm.init()`.
+    >>> asyncio.run(lm.init())
+    """
     global _best
     for kind in backends.KINDS:
         await backends.provider(kind).discover()
@@ -208,24 +231,46 @@ def _opened(device: DeviceLike) -> list[Backend]:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Waits for the work queued on `device`, or on every device."""
+    """Waits for the work queued on `device`, or on every device.
+
+    >>> y = lm.fwht(lm.zeros(1024))  # On a GPU this is only queued, so a timing must wait.
+    >>> lm.synchronize(y.device)
+    """
     for backend in _opened(device):
         backend.synchronize()
 
 
 async def synchronize_async(device: DeviceLike = None) -> None:
-    """`synchronize` for browsers that cannot block."""
+    """`synchronize` for browsers that cannot block.
+
+    >>> import asyncio  # In a notebook, write `await lm.synchronize_async()`.
+    >>> asyncio.run(lm.synchronize_async("cpu"))
+    """
     for backend in _opened(device):
         await backend.synchronize_async()
 
 
 def empty_cache(device: DeviceLike = None) -> None:
-    """Gives the pooled memory of `device`, or of every device, back for other libraries to use."""
+    """Gives the pooled memory of `device`, or of every device, back for other libraries to use.
+
+    >>> kept = lm.zeros(2)
+    >>> lm.empty_cache()
+    >>> kept.tolist()
+    [0.0, 0.0]
+    """
     for backend in _opened(device):
         if not backend.lost:
             backend.empty_cache()
 
 
 def memory_in_use(device: DeviceLike = None) -> int:
-    """The bytes of live arrays on `device`, or on the default device. Views count once; pooled buffers do not."""
+    """The bytes of live arrays on `device`, or on the default device. Views count once; pooled buffers do not.
+
+    >>> import gc
+    >>> _ = gc.collect()
+    >>> before = lm.memory_in_use()
+    >>> a = lm.zeros(256)
+    >>> lm.memory_in_use() - before
+    1024
+    """
     return sum((chosen(device) or best())._live.copy().values())

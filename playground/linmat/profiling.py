@@ -53,7 +53,13 @@ _lock = threading.Lock()
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Records the calls and transfers that any thread makes inside the block."""
+    """Records the calls and transfers that any thread makes inside the block.
+
+    >>> with lm.profile() as p:
+    ...     y = lm.fwht([1.0, 2.0], device="cpu")
+    >>> [(call.op, call.device.name) for call in p.calls]
+    [('fwht', 'cpu')]
+    """
     global active
     record = Profile()
     with _lock:

@@ -123,6 +123,22 @@ def test_the_environment_sets_the_default():
     assert "LINMAT_DEVICE: unknown device 'gpu'" in done.stdout
 
 
+def test_import_opens_no_device_and_loads_nothing_optional():
+    done = run("-c", "import sys, linmat; print(len(linmat.device._by_adapter), *sys.modules)")
+    adapters, *loaded = done.stdout.split()
+    assert adapters == "0"
+    heavy = {"torch", "dask", "distributed", "tqdm", "wgpu", "cuda", "IPython", "ml_dtypes", "coremltools", "asyncio"}
+    later = {"bench", "display", "layers", "backends.webgpu", "backends.cuda", "backends.cpu.library"}
+    assert not set(loaded) & {*heavy, *(f"linmat.{name}" for name in later)}
+
+
+def test_everything_but_linmat_torch_works_without_pytorch_and_dask():
+    block = "import sys; sys.modules.update(torch=None, dask=None); import inspect, linmat as lm; "
+    done = run("-c", block + "inspect.getmembers(lm); print(lm.Linear(2, 3, device='cpu')([1, 2]).shape); lm.torch")
+    assert done.stdout.strip() == "(3,)"
+    assert "linmat.torch needs PyTorch" in done.stderr.splitlines()[-1]
+
+
 def test_cpu_work_loads_no_gpu_library():
     work = "import sys, linmat; linmat.fwht([1, 2], device='cpu')"
     loaded = run("-c", work + "; print({'wgpu', 'torch', 'cuda.bindings'} & set(sys.modules))")

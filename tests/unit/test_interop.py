@@ -72,7 +72,8 @@ def test_numpy_bfloat16_needs_ml_dtypes(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_pytorch_in_gives_pytorch_out(dtype):
-    torch = pytest.importorskip("torch", reason="PyTorch is optional, and too large for the development set-up")
+    from ..integration.pytorch import torch
+
     x = torch.tensor([1.0, 2, 3, 4], dtype=getattr(torch, dtype))
     y = lm.fwht(x, device="cpu")
     assert (type(y), y.dtype, y.tolist()) == (torch.Tensor, x.dtype, [5, -1, -2, 0])

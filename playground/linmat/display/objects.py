@@ -74,6 +74,8 @@ def quantized(layer: QuantizedLinear) -> Html:
         "Activation": layer.activation or "none",
         "Size": size(layer.nbytes),
     }
+    if recording.current():  # Undoing a rotation is a call with its result on the host.
+        return _layer(layer, facts, [])
     rows, columns = heat.sample(shape)[:2] if layer.out_features else (slice(None), slice(None))
     return _layer(layer, facts, heat.drawn(layer._dequantized(rows)[:, columns], shape))
 

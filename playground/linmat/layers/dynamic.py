@@ -25,7 +25,14 @@ _LAYOUTS = {"oi": LINEAR, "io": Affine("linear", False, None, weight_is_io=True)
 
 
 class DynamicExecutor(ExecutorBase):
-    """Runs `x @ weight.T + bias` with one cache entry for each (batch, in, out), whatever the weights."""
+    """Runs `x @ weight.T + bias` with one cache entry for each (batch, in, out), whatever the weights.
+
+    >>> with lm.DynamicExecutor() as executor:
+    ...     executor.prime([[1, 2], [3, 4]])
+    ...     executor.update_rows([0], [[10, 20]])
+    ...     executor.linear([1, 1]).tolist(), executor.one_hot([1]).tolist()
+    ([13.0, 24.0], [[3.0, 4.0]])
+    """
 
     def __init__(self, device: DeviceLike = None, *, max_entries: int = 64) -> None:
         super().__init__(device, max_entries=max_entries)

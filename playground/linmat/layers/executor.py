@@ -57,6 +57,12 @@ class Executor(ExecutorBase):
 
     A host weight is compared with the kept copy on every call, which costs a pass over it: use `Linear` in hot loops.
     An `Array` weight is used where it is, and keyed by its shape.
+
+    >>> with lm.Executor() as executor:
+    ...     for weight in (np.eye(2), np.eye(2), -np.eye(2)):
+    ...         y = executor.linear([1, 2], weight.astype(np.float32))
+    ...     y.tolist(), executor.stats
+    ([-1.0, -2.0], Stats(compiles=2, cache_hits=1, kernels=2))
     """
 
     def prepare(self, weight: Any, batch: int, *, dtype: Any = None) -> None:

@@ -29,6 +29,10 @@ class Linear(Layer):
     """`activation(x @ weight.T + bias) + residual`, with the weights uploaded once.
 
     A new layer's weight and bias are uniform within ±1/√in_features. The same `seed` gives the same layer anywhere.
+
+    >>> layer = lm.Linear(8, 3, activation="gelu", seed=0)
+    >>> layer(np.ones((5, 8), np.float32)).shape, layer.parameter_count
+    ((5, 3), 27)
     """
 
     def __init__(
@@ -68,6 +72,9 @@ class Linear(Layer):
         """A layer with its own copy of `weight`, which is [out, in] for layout "oi" and [in, out] for "io".
 
         `dtype` defaults to the weight's. `device` defaults to the weight's if that is an `Array`.
+
+        >>> lm.Linear.from_weights([[1, 2], [3, 4]], [10, 20], layout="io")([1, 1]).tolist()
+        [14.0, 26.0]
         """
         options.required("Linear", weight=weight)
         transposed = options.one_of("Linear", "layout", layout, ("oi", "io")) == "io"

@@ -88,7 +88,12 @@ def saved_state(
 
 
 class QuantizedLinear(Layer):
-    """`activation(x @ weight.T + bias) + residual`, where the weight is held as packed codes and their scales."""
+    """`activation(x @ weight.T + bias) + residual`, where the weight is held as packed codes and their scales.
+
+    >>> layer = lm.QuantizedLinear.from_weights(np.ones((256, 512)), bits=4, group_size=128, rotate=True)
+    >>> layer(np.ones((5, 512), np.float16)).shape, layer.nbytes
+    ((5, 256), 71680)
+    """
 
     _op: QuantizedAffine
 
@@ -113,6 +118,9 @@ class QuantizedLinear(Layer):
 
         `group_size=None` gives one scale to each row. `activation_bits` rounds each call's input in the same way.
         `rotate` is True or a block length: weight and input are then both turned by `fwht`, with signs from `seed`.
+
+        >>> lm.QuantizedLinear.from_weights([[7.0, 2.4, -0.6]], group_size=None).dequantize().tolist()
+        [[7.0, 2.0, -1.0]]
         """
         options.required(_KIND, weight=weight)
         weight = gpu_tensors.owned(weight)

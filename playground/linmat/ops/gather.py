@@ -15,7 +15,11 @@ from .call import call
 
 
 def take(table: Any, ids: Any, *, out: Any = None, out_dtype: Any = None, device: DeviceLike = None) -> Any:
-    """The rows `table[ids]`, for integer `ids` of any shape, or an int32 `Array`. Negative ids are refused."""
+    """The rows `table[ids]`, for integer `ids` of any shape, or an int32 `Array`. Negative ids are refused.
+
+    >>> lm.take([[1, 2], [3, 4]], [1, 1, 0]).tolist()
+    [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
+    """
     options.required("take", table=table, ids=ids)
     return gather("take", table, ids, out, out_dtype, device)
 

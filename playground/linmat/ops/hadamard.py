@@ -39,6 +39,11 @@ def fwht(
     `norm` sets the factor as in `numpy.fft`: 1/√n for "ortho", 1 for "backward", 1/n for "forward". `scale` replaces
     it. `order` is "natural" (Sylvester), "sequency" or "dyadic". `block=b` transforms each run of `b` elements by
     itself. `signs` is a ±1 vector as long as the axis. `out=x` transforms in place.
+
+    >>> lm.fwht([1, 2, 3, 4]).tolist()
+    [5.0, -1.0, -2.0, 0.0]
+    >>> lm.fwht([1, 2, 3, 4], norm="backward", block=2).tolist()
+    [3.0, -1.0, 7.0, -1.0]
     """
     return call(_plan("fwht", x, axis, norm, scale, order, block, signs, base), (x, signs), out, out_dtype, device)
 
@@ -57,12 +62,20 @@ def ifwht(
     out_dtype: Any = None,
     device: DeviceLike = None,
 ) -> Any:
-    """Undoes the `fwht` that was given the same arguments."""
+    """Undoes the `fwht` that was given the same arguments.
+
+    >>> lm.ifwht(lm.fwht([1, 2, 3, 4], order="sequency"), order="sequency").tolist()
+    [1.0, 2.0, 3.0, 4.0]
+    """
     return call(_plan("ifwht", x, axis, norm, scale, order, block, signs, base), (x, signs), out, out_dtype, device)
 
 
 def hadamard(n: int, dtype: Any = "float32") -> NDArray:
-    """The H of `fwht` for rows of length `n`: a NumPy matrix of ±1."""
+    """The H of `fwht` for rows of length `n`: a NumPy matrix of ±1.
+
+    >>> lm.hadamard(2, "int8").tolist()
+    [[1, 1], [1, -1]]
+    """
     n = options.integer("hadamard", "n", n)
     order = bases.base_order(n)
     if order is None:

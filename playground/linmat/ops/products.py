@@ -22,7 +22,11 @@ _AFFINE = {
 def matmul(
     a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision: str = "full", device: DeviceLike = None
 ) -> Any:
-    """The matrix product `a @ b`, by the rules of `numpy.matmul`, at any rank."""
+    """The matrix product `a @ b`, by the rules of `numpy.matmul`, at any rank.
+
+    >>> lm.matmul([[1, 2], [3, 4]], [1, -1]).tolist()
+    [-1.0, -1.0]
+    """
     if a is None or b is None:
         options.required("matmul", a=a, b=b)
     return call(Product("matmul", options.allows_tf32("matmul", precision)), (a, b, None), out, out_dtype, device)
@@ -45,6 +49,9 @@ def gemm(
     """`alpha * op(a) @ op(b) + beta * c`, where `op` swaps the last two axes if asked to.
 
     `beta` defaults to 1 when `c` is given. With `beta=0`, `c` is not read. `c` changes only if it is `out`.
+
+    >>> lm.gemm([[1, 2]], [[3, 4]], [[100]], alpha=2, trans_b=True).tolist()
+    [[122.0]]
     """
     options.required("gemm", a=a, b=b)
     beta = float(c is not None) if beta is None else options.finite("gemm", "beta", beta)
@@ -76,6 +83,9 @@ def linear(
     """`activation(x @ weight.T + bias) + residual`, for `x` of shape [..., in] and `weight` of shape [out, in].
 
     `activation` is None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+
+    >>> lm.linear([3, 4], [[1, -1], [2, 0]], [0, 1], activation="relu").tolist()
+    [0.0, 7.0]
     """
     if x is None or weight is None:
         options.required("linear", x=x, weight=weight)

@@ -107,8 +107,9 @@ def _run(
         inverse, norm, scale = not inverse, _OPPOSITE_NORM.get(norm, norm), None if scale is None else 1 / (scale * n)
     if signs is not None and signs.device != x.device:
         signs = signs.cpu()
-    return (plain.ifwht if inverse else plain.fwht)(
-        x.detach(),
+    out = _empty(x)
+    (plain.ifwht if inverse else plain.fwht)(
+        operators.operand(x),
         axis,
         norm=norm,
         scale=scale,
@@ -116,9 +117,10 @@ def _run(
         block=block,
         signs=signs,
         base=base,
-        out=_empty(x),
+        out=operators.operand(out),
         device=operators.device_for(x),
     )
+    return out
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

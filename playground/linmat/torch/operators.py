@@ -48,8 +48,12 @@ def autocast(tensor: Tensor | None) -> Any:
     return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
 
 
-def detached(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.detach() for tensor in tensors]
+def operand(tensor: Tensor | None) -> Any:
+    """The tensor's memory without its gradient: as NumPy, which linmat takes most quickly, where that can hold it."""
+    if tensor is None:
+        return None
+    fits = tensor.is_cpu and tensor.dtype is not torch.bfloat16 and tensor.layout is torch.strided
+    return tensor.detach().numpy() if fits else tensor.detach()
 
 
 def device_for(x: Tensor) -> str | None:

@@ -42,11 +42,10 @@ def _empty(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
 def _run(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None, precision: str
 ) -> Tensor:
-    x, weight, bias, residual = operators.detached(x, weight, bias, residual)
-    out, device = _empty(x, weight, bias, residual), operators.device_for(x)
-    return plain.linear(
-        x, weight, bias, activation=activation, residual=residual, out=out, precision=precision, device=device
-    )
+    result, device = _empty(x, weight, bias, residual), operators.device_for(x)
+    *given, residual, out = map(operators.operand, (x, weight, bias, residual, result))
+    plain.linear(*given, activation=activation, residual=residual, out=out, precision=precision, device=device)
+    return result
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ..array import Array
+from ..device import resolve
 from ..dtypes import int32
 from ..errors import ArgumentError, LinmatError, ShapeError
 from ..interop import gpu_tensors
-from ..interop.dlpack import from_dlpack
 from ..layers import codes as packing
 from ..layers import quantized as layers
 from ..ops.call import call
 from ..plan.quantized import QuantizedAffine
+from ..plan.view import View
+from ..storage import Storage
 from . import operators
 from .hadamard import ifwht
 from .products import linear
@@ -147,15 +149,20 @@ def _empty(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
 def _run(
     x: Tensor, codes: Tensor, scales: Tensor, shift: Tensor | None, signs: Tensor | None, *settings: Any
 ) -> Tensor:
-    out = _empty(x, codes)
-    share = gpu_tensors._shared if x.is_cuda else from_dlpack
+    result = _empty(x, codes)
+    given, *floats, out = map(operators.operand, (x, scales, shift, signs, result))
     with gpu_tensors._beside([x]) if x.is_cuda else nullcontext():
-        # Only floats can be shared, so the codes cross as float32 and get their own dtype back.
-        tensors = (x.detach(), codes.view(torch.float32), scales, shift, signs, out)
-        shared: list[Any] = [None if tensor is None else share(tensor) for tensor in tensors]
-        shared[1] = Array(shared[1]._storage, shared[1]._view._replace(dtype=int32))
-        call(_describe(len(codes), *settings), (*shared[:-1], None), shared[-1])
-    return out
+        call(_describe(len(codes), *settings), (given, _shared_codes(codes), *floats, None), out)
+    return result
+
+
+def _shared_codes(codes: Tensor) -> Array:
+    """An int32 `Array` over the tensor. As a plain operand, its integers would be converted to floats."""
+    if codes.is_cuda:
+        floats = gpu_tensors._shared(codes.view(torch.float32))
+        return Array(floats._storage, floats._view._replace(dtype=int32))
+    cpu, words = resolve("cpu"), codes.contiguous().numpy()
+    return Array(Storage(cpu, cpu.backend, words, words.nbytes), View.dense(int32, words.shape))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
