@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, profiling, recording
+from .. import array, host, profiling, ram, recording
 from ..backends.protocol import Backend, Buffer
 from ..device import Device, DeviceLike, best, chosen, resolve
 from ..dtypes import as_dtype, bfloat16, to_numpy
@@ -62,6 +62,11 @@ def call(
         elif gpu_tensors.is_gpu_tensor(x):
             return gpu_tensors.call(op, operands, out, out_dtype, device, like, report)
         else:
+            if out is None and like is None and host.is_dask(x):
+                from ..interop import dask_arrays
+
+                if dask_arrays.takes(op, operands[0]):
+                    return dask_arrays.call(op, operands, out_dtype, device)
             x, key = host.coerce(x, f"{op.name}: {op.operand_names[len(keys)]}")
             keys.append(key)
             unusual = True
@@ -134,6 +139,8 @@ def call(
     if out is not None:
         if not to_host:
             target.mirror = target.checked_signs = None
+            if record:
+                target.share()
         elif target is not out:
             host.note_write(out)
     if report is not None:
@@ -157,7 +164,7 @@ def call(
     if backend.host_memory:
         bits = _ndarray(result.shape, result.dtype.storage, buffer)
     else:
-        bits = np.empty(result.shape, result.dtype.storage)
+        bits = ram.empty(result.shape, result.dtype.storage)
         download(backend, buffer, 0, bits)
     if out is not None:
         target[...] = bits
