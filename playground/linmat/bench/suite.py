@@ -83,10 +83,16 @@ async def _measure_all(device: Device, clock: Clock, advance: Callable[[], objec
     return tuple(found)
 
 
+async def _rough_seconds(work: Workload, clock: Clock, enough: float) -> float:
+    """A time that would end the growing is taken twice, so that one stall does not leave a fast device small work."""
+    seconds = await clock.seconds(work.step, runs=1)
+    return seconds if seconds < enough else min(seconds, await clock.seconds(work.step, runs=1))
+
+
 async def _sized_data(device: Device, clock: Clock) -> Data:
     nbytes = _SMALLEST_BLOCK
     while True:
-        seconds = await clock.seconds(workloads.copy(Data(device, nbytes, 1)).step, runs=1)
+        seconds = await _rough_seconds(workloads.copy(Data(device, nbytes, 1)), clock, _COPY_SECONDS)
         if seconds >= _COPY_SECONDS or nbytes >= LARGEST_BLOCK:
             break
         nbytes = min(nbytes * (4 if 4 * seconds < _COPY_SECONDS else 2), LARGEST_BLOCK)
@@ -98,7 +104,8 @@ async def _sized_data(device: Device, clock: Clock) -> Data:
 async def _sized_square(data: Data, clock: Clock) -> int:
     side = 128
     while (2 * side) ** 2 <= data.size:
-        if await clock.seconds(workloads.product(data, "", side, side, side).step, runs=1) >= _PRODUCT_SECONDS:
+        work = workloads.product(data, "", side, side, side)
+        if await _rough_seconds(work, clock, _PRODUCT_SECONDS) >= _PRODUCT_SECONDS:
             break
         side *= 2
     return side
