@@ -11,7 +11,8 @@ from ..plan.specs import ACTIVATIONS
 from . import options
 from .call import call
 
-# Small layers are called often enough for the making of this value to show.
+# Small products are called often enough for the making of these values to show.
+_MATMUL = {precision: Product("matmul", precision == "fast") for precision in ("full", "fast")}
 _AFFINE = {
     (precision, activation): Affine("linear", precision == "fast", activation)
     for precision in ("full", "fast")
@@ -29,7 +30,11 @@ def matmul(
     """
     if a is None or b is None:
         options.required("matmul", a=a, b=b)
-    return call(Product("matmul", options.allows_tf32("matmul", precision)), (a, b, None), out, out_dtype, device)
+    try:
+        op = _MATMUL[precision]
+    except (KeyError, TypeError):
+        op = Product("matmul", options.allows_tf32("matmul", precision))
+    return call(op, (a, b, None), out, out_dtype, device)
 
 
 def gemm(
