@@ -1,8 +1,16 @@
 // What every kernel starts with: its parameters, its operands, and the way from a flat index to their elements.
 //
-// PARAMS    the name and type of each uniform
-// OPERANDS  by name, each with its binding, dtype, and whether it is written and is accessed as vectors
-// RANK      the number of leading axes that `locate` walks
+// EXTENSIONS  the optional parts of WGSL that it uses
+// PARAMS      the name and type of each uniform
+// OPERANDS    by name, each with its binding, dtype, and whether it is written and is accessed as vectors
+// RANK        the number of leading axes that `locate` walks
+#for extension in EXTENSIONS
+enable ${extension};
+#end
+#if "chromium_experimental_subgroup_matrix" in EXTENSIONS
+// Each subgroup has matrices of its own, which the analysis of a whole workgroup would refuse.
+diagnostic(off, chromium.subgroup_matrix_uniformity);
+#end
 
 // Offsets and steps count elements. A negative step is held modulo 2^32, which adds up to the same address.
 struct Params {
@@ -24,12 +32,13 @@ struct Place {
 #end
 }
 
+fn origin() -> Place {
+  return Place(${", ".join(f"p.{name}_offset" for name in OPERANDS)});
+}
+
 fn locate(flat: u32) -> Place {
-  var at: Place;
+  var at = origin();
   var rest = flat;
-#for name in OPERANDS
-  at.${name} = p.${name}_offset;
-#end
 #for axis in reversed(range(RANK))
 #if axis
   let i${axis} = rest % p.size${axis};

@@ -11,6 +11,7 @@
 // ROUNDS     for each round: `places`, the vec4 index of each register relative to the thread's first one;
 //            `spread`, the (mask, shift) pairs that make that first index out of the thread's;
 //            `butterflies`, the distances between the registers that are combined
+// PARTS      1, or 2 to pass half of each vec4 at a time, in half the workgroup memory
 // SOURCE     "x", or "out" when the pass is in place
 #include "common.wgsl"
 #let REGISTERS = len(ROUNDS[0].places)
@@ -18,11 +19,15 @@
 #let RUN = "col" if COLUMN_BITS else "point"
 
 #if len(ROUNDS) > 1
-var<workgroup> tile: array<vec4f, ${VECTORS}>;
+var<workgroup> tile: array<vec${4 // PARTS}f, ${VECTORS}>;
 
-// Folding high bits into the low three puts eight neighbouring threads on different banks in every round.
+// Folding high bits into the low ones puts neighbouring threads on different banks in every round.
 fn slot(vector: u32) -> u32 {
+#if PARTS == 1
   return vector ^ (((vector >> 3u) ^ (vector >> 6u)) & 7u);
+#else
+  return vector ^ (((vector >> 4u) ^ (vector >> 8u)) & 15u);
+#end
 }
 #end
 
@@ -95,13 +100,21 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   var v${i} = begin(run${i}, bits${i});
 #end
 #else
-  // A thread writes only the slots that it last read, so one barrier is enough.
+#for part in ["xyzw"] if PARTS == 1 else ["xy", "zw"]
+#if part == "zw"
+  workgroupBarrier();
+#end
+  // A thread first writes only the slots that it last read, so that needs no barrier.
 #for i, place in enumerate(ROUNDS[r - 1].places)
-  tile[slot(first${r - 1}) ^ slot(${place}u)] = v${i};
+  tile[slot(first${r - 1}) ^ slot(${place}u)] = v${i}.${part};
 #end
   workgroupBarrier();
 #for i, place in enumerate(round.places)
-  v${i} = tile[slot(first${r}) ^ slot(${place}u)];
+  let ${part}${r}_${i} = tile[slot(first${r}) ^ slot(${place}u)];
+#end
+#end
+#for i in range(REGISTERS)
+  v${i} = ${f"xyzw{r}_{i}" if PARTS == 1 else f"vec4f(xy{r}_{i}, zw{r}_{i})"};
 #end
 #end
 #for distance in round.butterflies

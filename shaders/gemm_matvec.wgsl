@@ -1,36 +1,59 @@
 // The product of a few rows with a large matrix, which is read once, where it lies, in either layout.
 //
-// ROWS    rows of a that a thread multiplies with each 4×4 block of b
-// LANES   threads that share the depths of one group of four columns; their sums meet in workgroup memory
-// GROUPS  groups of four columns in a workgroup
-// UNROLL  blocks that a thread has in flight
+// ROWS       rows of a that a thread multiplies with each 4×4 block of b
+// LANES      threads that share the depths of the same columns
+// GROUPS     such sets of lanes in a workgroup
+// WIDTH      groups of four columns that a thread has
+// UNROLL     runs of each column that a thread has in flight. A run is four depths, or eight where b is wide
+// RAGGED     whether a block may reach past the end of k
+// SUBGROUPS  whether sums meet in subgroups first. GROUPS is then 1, so it does not matter which threads form one
 #include "common.wgsl"
 #include "epilogue.wgsl"
+#include "job.wgsl"
 #let name = "b"
 #include "block.wgsl"
 #let THREADS = LANES * GROUPS
-// Rows that are summed at a time: at most 16 KiB of partial sums, and one finishing lane for each.
-#let BATCH = min(ROWS, 8, 1024 // THREADS)
+#let RUN = 8 if OPERANDS["b"].wide else 4
+#let KIND = "edge" if RAGGED else "whole"
+#let SUMS = ROWS * WIDTH
+// Sums that meet at a time: at most 16 KiB of them, and one finishing lane for each.
+#let BATCH = SUMS if SUBGROUPS else min(SUMS, 8, 1024 // THREADS)
 
-var<workgroup> partial: array<vec4f, ${BATCH * THREADS}>;
+// A subgroup has at least four threads.
+var<workgroup> partial: array<vec4f, ${BATCH * THREADS // (4 if SUBGROUPS else 1)}>;
 
-fn a_run(base: u32, row: u32, k: u32) -> vec4f {
-  let first = base + min(row, p.m - 1u) * p.a_row;
-#if RAGGED
-  let start = min(k, (p.k - 1u) & ~3u);
-  let run = a_load(first + start * p.a_col, p.a_col, p.k - 1u - start);
-  return select(vec4f(0.0), run, k + vec4u(0u, 1u, 2u, 3u) < vec4u(p.k));
+// The depths of one run of a row, in fours.
+fn a_run(job: Job, row: u32, k: u32) -> array<vec4f, ${RUN // 4}> {
+  let first = job.at.a + min(row, p.m - 1u) * p.a_row;
+  var run: array<vec4f, ${RUN // 4}>;
+#for h in range(RUN // 4)
+#if h and OPERANDS["a"].wide
+  let bits1 = bits0.zwzw;
 #else
-  return a_load(first + k * p.a_col, p.a_col, 3u);
+  let start${h} = ${f"min(k + {4 * h}u, (job.depth - 1u) & ~3u)" if RAGGED else f"k + {4 * h}u"};
+  let bits${h} = a_fetch(first + start${h} * p.a_col, p.a_col, ${f"job.depth - 1u - start{h}" if RAGGED else "3u"});
 #end
+  run[${h}] = a_decode(bits${h});
+#if RAGGED
+  run[${h}] = select(vec4f(0.0), run[${h}], k + ${4 * h}u + vec4u(0u, 1u, 2u, 3u) < vec4u(job.depth));
+#end
+#end
+  return run;
 }
 
 @compute @workgroup_size(${THREADS})
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(
+  @builtin(workgroup_id) id: vec3u,
+  @builtin(local_invocation_index) thread: u32,
+#if SUBGROUPS
+  @builtin(subgroup_id) subgroup: u32,
+  @builtin(num_subgroups) subgroups: u32,
+  @builtin(subgroup_invocation_id) member: u32,
+#end
+) {
   let group = group_index(id);
   if (group >= p.groups) { return; }
-  let tiles = p.tiles_down * p.tiles_across;
-  let at = locate(group / tiles);
+  let job = job_of(group);
 
   // Neighbouring threads read neighbours in memory.
 #if ALONG_K["b"]
@@ -42,29 +65,50 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let lane = thread / ${GROUPS}u;
   let columns = thread % ${GROUPS}u;
 #end
-  let row = ((group % tiles) % p.tiles_down) * ${ROWS}u;
-  let col = (((group % tiles) / p.tiles_down) * ${GROUPS}u + columns) * 4u;
+  let row = job.down * ${ROWS}u;
+  let col = (job.across * ${GROUPS * WIDTH}u + columns) * 4u;
 
-#for i in range(ROWS)
+#for i in range(SUMS)
   var sum${i} = vec4f(0.0);
 #end
-  for (var k = lane * 4u; k < p.k; k += ${UNROLL * LANES * 4}u) {
+  for (var k = lane * ${RUN}u; k < job.depth; k += ${UNROLL * LANES * RUN}u) {
 #for u in range(UNROLL)
-    let bits${u} = b_fetch_block(at.b, col, k + ${u * LANES * 4}u);
+#for w in range(WIDTH)
+    let bits${u}_${w} = b_fetch_${KIND}(job.at.b, col + ${w * GROUPS * 4}u, k + ${u * LANES * RUN}u, job.depth);
+#end
 #end
 #for u in range(UNROLL)
-    let block${u} = b_decode_block(bits${u}, k + ${u * LANES * 4}u);
+#for w in range(WIDTH)
+#for h in range(RUN // 4)
+#let bits = "array(" + ", ".join(f"bits{u}_{w}[{j}].zwzw" for j in range(4)) + ")" if h else f"bits{u}_{w}"
+    let block${u}_${w}_${h} = b_decode_${KIND}(${bits}, k + ${u * LANES * RUN + 4 * h}u, job.depth);
+#end
+#end
 #for i in range(ROWS)
-    let run${u}_${i} = a_run(at.a, row + ${i}u, k + ${u * LANES * 4}u);
-#for d in range(4)
-    sum${i} = fma(vec4f(run${u}_${i}[${d}]), block${u}[${d}], sum${i});
+    let run${u}_${i} = a_run(job, row + ${i}u, k + ${u * LANES * RUN}u);
+#for d in range(RUN)
+#for w in range(WIDTH)
+    sum${i * WIDTH + w} = fma(vec4f(run${u}_${i}[${d // 4}][${d % 4}]), block${u}_${w}_${d // 4}[${d % 4}], sum${i * WIDTH + w});
+#end
 #end
 #end
 #end
   }
 
-  // Eight lanes gather the others' sums, and then lane i adds up those eight for row i.
-#for first in range(0, ROWS, BATCH)
+#if SUBGROUPS
+#for i in range(SUMS)
+  let shared${i} = subgroupAdd(sum${i});
+  if (member == 0u) { partial[subgroup * ${SUMS}u + ${i}u] = shared${i}; }
+#end
+  workgroupBarrier();
+  if (lane < ${SUMS}u) {
+    var total = partial[lane];
+    for (var other = 1u; other < subgroups; other++) { total += partial[other * ${SUMS}u + lane]; }
+    finish(job.at, row + lane / ${WIDTH}u, col + (lane % ${WIDTH}u) * 4u, total);
+  }
+#else
+  // Eight lanes gather the others' sums, and then lane i adds up those eight for sum i.
+#for first in range(0, SUMS, BATCH)
 #if first
   workgroupBarrier();
 #end
@@ -90,7 +134,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #for other in range(1, 8)
     total += partial[slot + ${other * LANE_STEP}u];
 #end
-    finish(at, row + ${first}u + lane, col, total);
+    let which = ${first}u + lane;
+    finish(job.at, row + which / ${WIDTH}u, col + (which % ${WIDTH}u) * ${GROUPS * 4}u, total);
   }
+#end
 #end
 }

@@ -5,10 +5,10 @@
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let run = group_index(id) * ${THREADS}u + thread;
-  if (run >= p.runs) { return; }
-  let col = (run % p.runs_per_row) * 4u;
-  let row = (run / p.runs_per_row) % p.m;
-  let at = locate(run / p.runs_per_row / p.m);
+  if (run >= p.blocks) { return; }
+  let col = (run % p.tiles_across) * 4u;
+  let row = (run / p.tiles_across) % p.m;
+  let at = locate(run / p.tiles_across / p.m);
 
   var sum = vec4f(0.0);
   for (var k = 0u; k < p.k; k++) {

@@ -1,10 +1,13 @@
 // The register-tiled product. A workgroup computes BM×BN results, BK depths at a time, and each thread TM×TN of them.
 //
-// While one slice of a and b is multiplied out of workgroup memory, the next is fetched into registers.
+// While one slice of a and b is multiplied out of workgroup memory, the next is fetched into registers. The last
+// slice, which may be ragged, goes first, so that the loop has no edge to mind.
+// Odd rows of sums are kept and worked through backwards, so that each product shares an operand with the one before.
 // UNROLL  whether the BK depths are written out, or looped over in fours
 // STAGES  1, or 2 to alternate between two slices and save a barrier
 #include "common.wgsl"
 #include "epilogue.wgsl"
+#include "job.wgsl"
 #let ACROSS = BN // TN
 #let DOWN = BM // TM
 #let THREADS = ACROSS * DOWN
@@ -13,12 +16,24 @@
 // With threads to spare, some fetch a and others b, into the same registers.
 #let SHARE = BLOCKS["a"] + BLOCKS["b"] <= THREADS
 #let JOBS = [(x, j) for x in "ab" for j in range(-(-BLOCKS[x] // THREADS))]
+#let REGISTERS = {(x, j): "next" if SHARE else f"next_{x}{j}" for x, j in JOBS}
+#let PLACES = dict(a=DOWN, b=ACROSS)
+#let VECTORS = dict(a=TM // 4, b=TN // 4)
+#let READS = [(x, i) for x in "ab" for i in range(VECTORS[x])]
 
 #for name in "ab"
 #include "block.wgsl"
 
-// Depth-major: each vec4 holds four neighbouring lines at one depth.
-var<workgroup> ${name}_slice: array<vec4f, ${STAGES * BK * LINES[name]}>;
+// Four depths of a slice. Each vec4 holds four neighbouring lines at one depth. WebGPU clamps every index that is not a
+// constant, which would take a sixth of the time, so the thread's place has an axis to itself and is clamped once.
+struct ${name}_Four {
+  depths: array<array<array<vec4f, ${PLACES[name]}>, ${VECTORS[name]}>, 4>,
+#if ALONG_K[name]
+  // This spreads threads that differ only in depth over the memory banks.
+  padding: array<vec4f, ${max(32 // BK, 1)}>,
+#end
+}
+var<workgroup> ${name}_slices: array<array<${name}_Four, ${BK // 4}>, ${STAGES}>;
 
 // Which block, as (line, depth) in fours. Neighbouring threads take neighbours in memory.
 fn ${name}_block_of(job: u32) -> vec2u {
@@ -29,107 +44,102 @@ fn ${name}_block_of(job: u32) -> vec2u {
 #end
 }
 
-// Where a block starts in the slice. The XOR spreads threads that differ only in depth over the memory banks.
-fn ${name}_slot(stage: u32, line: u32, depth: u32) -> u32 {
-  let spread = ${f"line ^ ((depth * {max(32 // BK, 1)}u) & 7u)" if ALONG_K[name] else "line"};
-  return stage * ${BK * LINES[name]}u + depth * ${4 * LINES[name]}u + spread;
-}
-
-fn ${name}_stash(stage: u32, block: vec2u, bits: array<vec4u, 4>, k: u32) {
-  let values = ${name}_decode_block(bits, k + block.y * 4u);
-  let slot = ${name}_slot(stage, block.x, block.y);
+fn ${name}_stash(stage: u32, block: vec2u, values: mat4x4f) {
 #for j in range(4)
-  ${name}_slice[slot + ${j * LINES[name]}u] = values[${j}];
+  ${name}_slices[stage][block.y].depths[${j}][block.x / ${PLACES[name]}u][block.x % ${PLACES[name]}u] = values[${j}];
 #end
 }
 #end
 
 @compute @workgroup_size(${THREADS})
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invocation: u32) {
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let group = group_index(id);
   if (group >= p.groups) { return; }
-  let tiles = p.tiles_down * p.tiles_across;
-  let at = locate(group / tiles);
+  let job = job_of(group);
+  let a_first = job.down * ${BM}u;
+  let b_first = job.across * ${BN}u;
+  let ragged = (job.depth - 1u) & ~${BK - 1}u;
 
-  // Tiles are taken in bands of eight rows, so that the workgroups in flight share their inputs in the cache.
-  let band = (group % tiles) / (8u * p.tiles_across);
-  let in_band = (group % tiles) % (8u * p.tiles_across);
-  let band_height = min(8u, p.tiles_down - band * 8u);
-  let a_first = (band * 8u + in_band % band_height) * ${BM}u;
-  let b_first = (in_band / band_height) * ${BN}u;
-
-  // The mask shows the compiler that workgroup indices are in range, so that it drops their checks.
-  let thread = invocation & ${THREADS - 1}u;
+#if DOWN >= 4
   // Each 32 threads cover 4×8 places, in an order that lets close threads share their reads of the slices.
-  let across = ((thread >> 1u) & 7u) | (((thread >> 5u) % ${ACROSS // 8}u) << 3u);
-  let down = (thread & 1u) | ((thread >> 3u) & 2u) | (((thread >> 5u) / ${ACROSS // 8}u) << 2u);
-
-#for x, j in JOBS
-#let first = BLOCKS["a"] if SHARE and x == "b" else 0
-  let ${x}${j}_job = thread + ${j * THREADS}u - ${first}u;
-  let ${x}${j}_mine = ${"true" if (j + 1) * THREADS <= BLOCKS[x] else f"{x}{j}_job < {BLOCKS[x]}u"};
-  let ${x}${j} = ${x}_block_of(${x}${j}_job);
+  let a_mine = (thread & 1u) | ((thread >> 3u) & 2u) | (((thread >> 5u) / ${ACROSS // 8}u) << 2u);
+  let b_mine = ((thread >> 1u) & 7u) | (((thread >> 5u) % ${ACROSS // 8}u) << 3u);
+#else
+  let a_mine = thread % ${DOWN}u;
+  let b_mine = thread / ${DOWN}u;
 #end
-#let REGISTERS = {(x, j): "next" if SHARE else f"next_{x}{j}" for x, j in JOBS}
+
 #for registers in sorted(set(REGISTERS.values()))
   var ${registers}: array<vec4u, 4>;
 #end
+#for x, j in JOBS
+  let ${x}${j}_job = thread + ${j * THREADS}u - ${BLOCKS["a"] if SHARE and x == "b" else 0}u;
+  let ${x}${j}_busy = ${"true" if (j + 1) * THREADS <= BLOCKS[x] else f"{x}{j}_job < {BLOCKS[x]}u"};
+  let ${x}${j} = ${x}_block_of(${x}${j}_job);
+  let ${x}${j}_line = ${x}_first + ${x}${j}.x * 4u;
+  if (${x}${j}_busy) {
+    ${REGISTERS[x, j]} = ${x}_fetch_edge(job.at.${x}, ${x}${j}_line, ragged + ${x}${j}.y * 4u, job.depth);
+  }
+#end
+#for x, j in JOBS
+  if (${x}${j}_busy) { ${x}_stash(0u, ${x}${j}, ${x}_decode_edge(${REGISTERS[x, j]}, ragged + ${x}${j}.y * 4u, job.depth)); }
+#end
+  workgroupBarrier();
+
 #for i in range(TM)
 #for j in range(TN // 4)
   var sum${i}_${j} = vec4f(0.0);
 #end
 #end
-
-#for x, j in JOBS
-  if (${x}${j}_mine) { ${REGISTERS[x, j]} = ${x}_fetch_block(at.${x}, ${x}_first + ${x}${j}.x * 4u, ${x}${j}.y * 4u); }
+#if UNROLL
+  // The values of each depth are read one depth ahead of their use, across the barrier too.
+#for x, i in READS
+  var ${x}_0_${i} = ${x}_slices[0][0].depths[0][${i}][${x}_mine];
 #end
-  for (var k = 0u; k < p.k; k += ${BK}u) {
+#end
+
+  for (var k = 0u; k <= ragged; k += ${BK}u) {
     let stage = (k / ${BK}u) % ${STAGES}u;
+    let other = stage ^ ${STAGES - 1}u;
+    if (k < ragged) {
 #for x, j in JOBS
-    if (${x}${j}_mine) { ${x}_stash(stage, ${x}${j}, ${REGISTERS[x, j]}, k); }
-#end
-    workgroupBarrier();
-
-    if (k + ${BK}u < p.k) {
-#for x, j in JOBS
-      if (${x}${j}_mine) {
-        ${REGISTERS[x, j]} = ${x}_fetch_block(at.${x}, ${x}_first + ${x}${j}.x * 4u, k + ${BK}u + ${x}${j}.y * 4u);
-      }
+      if (${x}${j}_busy) { ${REGISTERS[x, j]} = ${x}_fetch_whole(job.at.${x}, ${x}${j}_line, k + ${x}${j}.y * 4u, 0u); }
 #end
     }
 
-#for depth in range(BK // 4 if UNROLL else 1)
-#if UNROLL
-    {
-      let depth = ${depth}u;
+#if not UNROLL
+    for (var four = 0u; four < ${BK // 4}u; four++) {
+#end
+#for d in range(BK if UNROLL else 4)
+#if not UNROLL
+#for x, i in READS
+    let ${x}_${d}_${i} = ${x}_slices[stage][four].depths[${d}][${i}][${x}_mine];
+#end
+#elif d + 1 < BK
+#for x, i in READS
+    let ${x}_${d + 1}_${i} = ${x}_slices[stage][${(d + 1) // 4}].depths[${(d + 1) % 4}][${i}][${x}_mine];
+#end
 #else
-    for (var depth = 0u; depth < ${BK // 4}u; depth++) {
+#include "gemm_tiled_turn.wgsl"
+#for x, i in READS
+    ${x}_0_${i} = ${x}_slices[other][0].depths[0][${i}][${x}_mine];
 #end
-      let a_at = a_slot(stage, down, depth);
-      let b_at = b_slot(stage, across, depth);
-#for d in range(4)
-#for i in range(TM // 4)
-      let left${d}_${i} = a_slice[a_at + ${d * LINES["a"] + i * DOWN}u];
-#end
-#for j in range(TN // 4)
-      let right${d}_${j} = b_slice[b_at + ${d * LINES["b"] + j * ACROSS}u];
 #end
 #for i in range(TM)
-#for j in range(TN // 4)
-      sum${i}_${j} = fma(vec4f(left${d}_${i // 4}[${i % 4}]), right${d}_${j}, sum${i}_${j});
+#for j in range(TN // 4)[:: -1 if i % 2 else 1]
+    sum${i}_${j} = fma(vec4f(a_${d}_${i // 4}[${i % 4}]), b_${d}_${j}${".wzyx" * (i % 2)}, sum${i}_${j});
 #end
 #end
 #end
+#if not UNROLL
     }
-#end
-#if STAGES == 1
-    workgroupBarrier();
+#include "gemm_tiled_turn.wgsl"
 #end
   }
 
 #for i in range(TM)
 #for j in range(TN // 4)
-  finish(at, a_first + down * 4u + ${i // 4 * DOWN * 4 + i % 4}u, b_first + across * 4u + ${j * ACROSS * 4}u, sum${i}_${j});
+  finish(job.at, a_first + a_mine * 4u + ${i // 4 * DOWN * 4 + i % 4}u, b_first + b_mine * 4u + ${j * ACROSS * 4}u, sum${i}_${j}${".wzyx" * (i % 2)});
 #end
 #end
 }

@@ -60,11 +60,12 @@ def open_target(name):
 
 
 @contextmanager
-def retargeted(device, forced=None, **limits):
-    """Makes a GPU use one kernel variant, or makes WebGPU cut its work as if its limits were lower."""
+def retargeted(device, forced=None, splits=None, table=None, **limits):
+    """Makes a GPU use one variant, or WebGPU use another table, or cut its work as if its limits were lower."""
     backend = device.backend
     usual = backend.target
-    backend.target = usual._replace(forced=forced, **({"limits": usual.limits._replace(**limits)} if limits else {}))
+    changes = {"splits": splits, "tuning": table, "limits": limits and usual.limits._replace(**limits)}
+    backend.target = usual._replace(forced=forced, **{name: value for name, value in changes.items() if value})
     prepare.cache_clear()
     try:
         yield

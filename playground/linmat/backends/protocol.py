@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from ..dtypes import DType, NDArray
 from ..plan.specs import Hadamard, Scratch, Spec
@@ -26,6 +26,19 @@ CANNOT_BLOCK = (
     '    y = lm.fwht(lm.asarray(x, device="webgpu"))\n'
     "    result = await y.numpy_async()"
 )
+
+
+Result = TypeVar("Result")
+
+
+def without_suspending(work: Coroutine[Any, Any, Result]) -> Result:
+    """The result of a coroutine that was told to wait by blocking. One body then serves both kinds of browser."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        result: Result = done.value
+        return result
+    raise AssertionError("blocking work does not suspend")
 
 
 class Launch(NamedTuple):
@@ -87,6 +100,33 @@ class Backend(Protocol):
     def synchronize(self) -> None: ...
 
     async def synchronize_async(self) -> None: ...
+
+
+class Choice(NamedTuple):
+    """The kernel that tuning chose for one kind of work."""
+
+    work: str
+    kernel: str
+    speedup: float
+    """Over the default, on the sample problem."""
+
+
+class Tuned(NamedTuple):
+    choices: tuple[Choice, ...]
+    remembered: bool
+    """Whether later runs will use them too."""
+
+
+Steps: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
+"""Wraps the steps of a long job, to show their progress."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A backend whose kernels come in variants."""
+
+    async def tune(self, steps: Steps, block: bool, forget: bool) -> Tuned:
+        """Uses and remembers the fastest, or with `forget` the defaults. With `block`, it never suspends."""
 
 
 @dataclass(frozen=True, eq=False)

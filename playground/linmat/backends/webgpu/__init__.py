@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 from ...dtypes import bfloat16, float16, float32
-from ..protocol import Adapter, Backend
+from ..protocol import Adapter, Backend, without_suspending
 from . import tuning
-from .driver import Driver, Found, Limits
+from .driver import COMPILING, MATRICES, Driver, Found, Limits
 
 
 def _platform() -> Any:
@@ -42,22 +42,38 @@ def restricted(index: int, limits: Limits) -> Adapter:
 def _adapter(found: Found, limits: Limits | None) -> Adapter:
     full = limits is None or any(map(operator.gt, limits, Limits()))
 
-    def backend(driver: Driver) -> Backend:
+    last: Driver | None = None
+
+    async def start(driver: Driver, block: bool) -> Backend:
         from .backend import WebGpuBackend
 
-        if limits is not None:
+        nonlocal last
+        if limits is None:
+            table = tuning.FAMILIES[tuning.family(found.description, found.is_software)]
+            backend = WebGpuBackend(driver, table, found.notes)
+        else:
             driver.limits = Limits(*map(min, driver.limits, limits))
-        return WebGpuBackend(driver, tuning.for_adapter("" if limits else found.description))
+            backend = WebGpuBackend(driver, tuning.PORTABLE, None)
+        # A browser that cannot block learns of a bad shader too late to fall back, so its next device does.
+        if last is not None and COMPILING in (last.failure or ""):
+            backend.target = backend.target.portable()
+            return backend
+        last = driver
+        if MATRICES in driver.features:
+            from .trials import vet_matrices
+
+            await vet_matrices(backend, block)
+        return backend
 
     async def open_async() -> Backend:
         assert found.open_async is not None
-        return backend(await found.open_async(full))
+        return await start(await found.open_async(full), block=False)
 
     return Adapter(
         found.kind,
         found.description,
         (float32, float16, bfloat16),
         found.is_software,
-        lambda: backend(found.open(full)),
+        lambda: without_suspending(start(found.open(full), block=True)),
         open_async if found.open_async else None,
     )

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ import numpy as np
 from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from ..protocol import Launch, Timer
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
-from .driver import Batch, Driver, Handle
+from ..protocol import Launch, Steps, Timer, Tuned
+from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, winners
+from .driver import Batch, CompileError, Driver, Handle, Notes
 from .kernel import Kernel, window
+from .pipelines import Pipelines
 from .pool import Pool, PooledBuffer
 from .target import Target
 from .timing import Stopwatch
@@ -30,8 +32,6 @@ _WORK_PER_BYTE = 16
 
 # Drivers keep a copy of written data until the GPU has taken it, so uploads wait after this many bytes.
 _UPLOAD_BYTES_IN_FLIGHT = 128 << 20
-
-_MAX_PIPELINES = 512
 
 
 def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -56,17 +56,22 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_elementwise.elementwise(spec, target)
 
 
+def _kernels(spec: Spec, target: Target, scratch: Scratch) -> list[Kernel]:
+    return [replace(kernel, offered=target.features) for kernel in lower(spec, target, scratch)]
+
+
 class WebGpuBackend:
     host_memory = False
 
-    def __init__(self, driver: Driver, tuning: Tuning) -> None:
+    def __init__(self, driver: Driver, tuning: Tuning, notes: Notes | None) -> None:
         self.driver = driver
-        self.target = Target(driver.limits, tuning, driver.features)
+        self.untuned = tuning
+        self.notes = notes
+        self.target = Target(driver.limits, tuning.with_winners(winners.read(notes)), driver.features)
         self.pool = Pool(driver, self._flush_if_used)
         self._lock = threading.RLock()
-        self._pipelines: dict[str, Any] = {}
+        self._pipelines = Pipelines(driver)
         self._batch: Batch = []
-        self._in_batch: set[Handle] = set()
         self._work = 0
         self._uploaded = 0
         # While this is set, the batch is being timed or recorded, and must stay in one piece.
@@ -87,10 +92,11 @@ class WebGpuBackend:
 
     def allocate(self, nbytes: int) -> PooledBuffer:
         with self._lock:
-            self._check()
+            if self.driver.failure is not None:
+                self._check()
             return self.pool.take(nbytes)
 
-    def write(self, buffer: PooledBuffer, data: NDArray) -> None:
+    def write(self, buffer: PooledBuffer, data: NDArray, offset: int = 0) -> None:
         flat = data.reshape(-1).view(np.uint8)
         whole = flat.size - flat.size % 4
         with self._lock:
@@ -98,9 +104,9 @@ class WebGpuBackend:
             # writeBuffer runs ahead of dispatches that are encoded but not yet submitted.
             self._flush_if_used(buffer.handle)
             if whole:
-                self.driver.write(buffer.handle, 0, flat[:whole])
+                self.driver.write(buffer.handle, offset, flat[:whole])
             if whole < flat.size:
-                self.driver.write(buffer.handle, whole, np.resize(flat[whole:], 4))
+                self.driver.write(buffer.handle, offset + whole, np.resize(flat[whole:], 4))
             self._uploaded += flat.size
             if self._uploaded > _UPLOAD_BYTES_IN_FLIGHT and self.can_block():
                 self.synchronize()
@@ -137,30 +143,48 @@ class WebGpuBackend:
         await self.read_async(self._marker, 0, np.empty(4, np.uint8))
 
     def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
-        kernels = list(lower(spec, self.target, scratch))
+        target = self.target
+        try:
+            return self._launch(_kernels(spec, target, scratch), target)
+        except CompileError:
+            if target.forced is not None or target == target.portable():
+                raise
+        return self._launch(_kernels(spec, target.portable(), scratch), target.portable())
+
+    async def prepare_exactly(self, spec: Spec, target: Target, scratch: Scratch, block: bool) -> Launch:
+        """`prepare` for another target, with no fallback. A shader that fails spares the device in any browser."""
+        kernels = _kernels(spec, target, scratch)
+        if not block:
+            for kernel in kernels:
+                await self._pipelines.check(kernel)
+        return self._launch(kernels, target)
+
+    async def tune(self, steps: Steps, block: bool, forget: bool) -> Tuned:
+        from .tuner import tune
+
+        return await tune(self, steps, block, forget)
+
+    def _launch(self, kernels: list[Kernel], target: Target) -> Launch:
         with self._lock:
             self._check()
-            steps = [(self._dispatch(kernel), [view.slot for view in kernel.views.values()]) for kernel in kernels]
+            steps = [(self._dispatch(each, target), [view.slot for view in each.views.values()]) for each in kernels]
         moved = sum(window(view)[1] for kernel in kernels for view in kernel.views.values())
         work = sum(kernel.flops for kernel in kernels) + _WORK_PER_BYTE * moved
 
         def run(buffers: Sequence[PooledBuffer]) -> None:
-            self._queue(
-                [(dispatch, tuple([buffers[slot].handle for slot in slots])) for dispatch, slots in steps], work
-            )
+            self._queue([(each, tuple([buffers[slot].handle for slot in slots])) for each, slots in steps], work)
 
         return Launch("+".join(dict.fromkeys(kernel.name for kernel in kernels)), run)
 
     def _queue(self, batch: Batch, work: int) -> None:
         with self._lock:
-            self._check()
+            if self.driver.failure is not None:
+                self._check()
             if not self._batch:
                 self._flush_soon()
-            for _, handles in batch:
-                self._in_batch.update(handles)
             self._batch += batch
             self._work += work
-            if not self._held and (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES):
+            if (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES) and not self._held:
                 self.flush()
 
     def fuses_base(self, spec: Hadamard) -> bool:
@@ -176,19 +200,12 @@ class WebGpuBackend:
                 batch, work = self._batch.copy(), self._work
             finally:
                 self._batch.clear()
-                self._in_batch.clear()
                 self._work, self._held = 0, False
         return Launch("batch", lambda _: self._queue(batch, work))
 
-    def _dispatch(self, kernel: Kernel) -> Any:
-        key = f"{kernel.shader} {kernel.variant()}"
-        pipeline = self._pipelines.pop(key, None)
-        if pipeline is None:
-            pipeline = self.driver.create_pipeline(kernel.source(), [name == "out" for name in kernel.views])
-        self._pipelines[key] = pipeline
-        if len(self._pipelines) > _MAX_PIPELINES:
-            del self._pipelines[next(iter(self._pipelines))]
-        grid = kernel.grid(self.target.limits.grid_width)
+    def _dispatch(self, kernel: Kernel, target: Target) -> Any:
+        pipeline = self._pipelines.get(kernel)
+        grid = kernel.grid(target.limits.grid_width)
         windows = [window(view) for view in kernel.views.values()]
         return self.driver.create_dispatch(pipeline, kernel.packed_uniforms(grid[0]), windows, grid)
 
@@ -198,11 +215,10 @@ class WebGpuBackend:
             if self._batch:
                 # The driver empties the batch as it submits: after Ctrl-C, work is neither lost nor run twice.
                 self.driver.submit(self._batch, timestamps)
-                self._in_batch.clear()
                 self._work = 0
 
     def _flush_if_used(self, handle: Handle) -> None:
-        if handle in self._in_batch:
+        if any(handle in handles for _, handles in self._batch):
             self.flush()
 
     def _flush_soon(self) -> None:

@@ -5,6 +5,7 @@
   const MAX_BIND_GROUPS = 4096;
   const MAX_KEPT_STAGING = 64 << 20;
   const MAX_UNSENT_BYTES = 8 << 20;
+  const STORAGE_PATIENCE_MS = 3000;
   const MATRICES = "chromium-experimental-subgroup-matrix";
   const WANTED_FEATURES = ["timestamp-query", "shader-f16", "subgroups", MATRICES];
 
@@ -20,9 +21,27 @@
     }
   }
 
+  // Promises the result of one request to our IndexedDB store, or undefined where storage is refused or does not answer.
+  function withNotes(mode, request) {
+    return new Promise((resolve) => {
+      setTimeout(resolve, STORAGE_PATIENCE_MS);
+      const opening = indexedDB.open("linmat", 1);
+      opening.onerror = () => resolve();
+      opening.onupgradeneeded = () => opening.result.createObjectStore("notes");
+      opening.onsuccess = () => {
+        const transaction = opening.result.transaction("notes", mode);
+        const made = request(transaction.objectStore("notes"));
+        transaction.oncomplete = () => resolve(made.result);
+        transaction.onabort = () => resolve();
+        opening.result.close();
+      };
+    }).catch(() => undefined);
+  }
+
   class Driver {
     objects = new Map();
     bindGroups = new Map();
+    bindGroupsMade = 0;
     // Errors arrive after the call that caused them. A read waits for these, so it never returns dropped work's zeros.
     verdicts = new Set();
     unsentBytes = 0;
@@ -63,7 +82,7 @@
     }
 
     // Runs `work`, and promises the message of the first error that it caused, or "".
-    async attempt(work) {
+    async attempt(work, prefix) {
       const filters = ["validation", "internal", "out-of-memory"];
       for (const filter of filters) this.device.pushErrorScope(filter);
       let thrown = "";
@@ -73,13 +92,14 @@
         thrown = String(error);
       }
       const errors = await Promise.all(filters.map(() => this.device.popErrorScope().catch((error) => error)));
-      return thrown || (errors.find((error) => error)?.message ?? "");
+      const message = thrown || (errors.find((error) => error)?.message ?? "");
+      return message && prefix + message;
     }
 
     // With `answer`, the caller waits for the promise and handles the error. Without, an error ends the device.
-    run(work, answer = false) {
-      if (answer) return this.attempt(work);
-      const verdict = this.attempt(work).then((message) => {
+    run(work, answer = false, prefix = "") {
+      if (answer) return this.attempt(work, prefix);
+      const verdict = this.attempt(work, prefix).then((message) => {
         this.verdicts.delete(verdict);
         if (message) this.fail(message);
       });
@@ -123,7 +143,7 @@
           compute: { module: this.device.createShaderModule({ code }), entryPoint: "main" },
         });
         this.objects.set(id, { pipeline, layout });
-      }, answer);
+      }, answer, "compiling a shader failed: ");
     }
 
     createDispatch(id, pipelineId, paramBytes, shapeJson) {
@@ -138,20 +158,21 @@
       });
     }
 
-    // `words` is a dispatch's id and then its buffers' ids.
-    bindGroup(dispatch, words) {
-      const key = words.join();
-      let group = this.bindGroups.get(key);
+    // From `at` on, `words` holds a dispatch's id and then its buffers' ids. Each leads one level into `bindGroups`.
+    bindGroup(dispatch, words, at) {
+      const last = at + dispatch.windows.length;
+      let level = this.bindGroups;
+      for (let i = at; i < last; i++) level = level.get(words[i]) ?? level.set(words[i], new Map()).get(words[i]);
+      let group = level.get(words[last]);
       if (!group) {
         const resources = dispatch.windows.map(([offset, size], i) => ({
-          buffer: this.objects.get(words[i + 1]),
+          buffer: this.objects.get(words[at + i + 1]),
           offset,
           size,
         }));
         const entries = [{ buffer: dispatch.params }, ...resources].map((resource, binding) => ({ binding, resource }));
-        group = this.device.createBindGroup({ layout: dispatch.layout, entries });
-        if (this.bindGroups.size >= MAX_BIND_GROUPS) this.bindGroups.clear();
-        this.bindGroups.set(key, group);
+        level.set(words[last], (group = this.device.createBindGroup({ layout: dispatch.layout, entries })));
+        if (++this.bindGroupsMade % MAX_BIND_GROUPS === 0) this.bindGroups.clear();
       }
       return group;
     }
@@ -171,8 +192,9 @@
         for (let at = 0; at < length; ) {
           const dispatch = this.objects.get(words[at]);
           if (dispatch.pipeline !== current) pass.setPipeline((current = dispatch.pipeline));
-          pass.setBindGroup(0, this.bindGroup(dispatch, words.subarray(at, (at += 1 + dispatch.windows.length))));
-          pass.dispatchWorkgroups(...dispatch.grid);
+          pass.setBindGroup(0, this.bindGroup(dispatch, words, at));
+          pass.dispatchWorkgroups(dispatch.grid[0], dispatch.grid[1]);
+          at += 1 + dispatch.windows.length;
         }
         pass.end();
         if (timestampsId) encoder.resolveQuerySet(this.queries, 0, 2, this.objects.get(timestampsId), 0);
@@ -225,8 +247,11 @@
       if (!adapter) return JSON.stringify({ missing: "adapter" });
       const { vendor, architecture, device, description, isFallbackAdapter } = adapter.info;
       const name = [vendor, architecture, description || device].filter(Boolean).join(" ");
-      return JSON.stringify({ name, fallback: Boolean(isFallbackAdapter ?? adapter.isFallbackAdapter) });
+      const notes = String((await withNotes("readonly", (store) => store.get(name))) ?? "");
+      return JSON.stringify({ name, notes, fallback: Boolean(isFallbackAdapter ?? adapter.isFallbackAdapter) });
     },
+
+    writeNotes: async (name, text) => (await withNotes("readwrite", (store) => store.put(text, name))) !== undefined,
 
     // An adapter gives only one device, so each opening asks for a new adapter.
     async open(full, limitNames, onFailure) {

@@ -17,7 +17,7 @@ from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import CANNOT_BLOCK
 from ..sizes import size_class
-from .driver import LIMIT_NAMES, Batch, Driver, Found, Limits, word_range
+from .driver import LIMIT_NAMES, Batch, CompileError, Driver, Found, Limits, word_range
 
 # Allocations from this size on wait for the browser's answer, so that running out of memory spares the other arrays.
 _CHECKED_ALLOCATION = 16 << 20
@@ -58,7 +58,23 @@ async def discover() -> None:
         _found = _MISSING[info["missing"]]
     elif _found is None:
         software = info["fallback"] or any(name in info["name"].lower() for name in ("swiftshader", "llvmpipe"))
-        _found = [Found("webgpu", f"{info['name'] or 'GPU'} (browser)", software, _open, _open_async)]
+        notes = _Stored(info["name"], info["notes"])
+        _found = [Found("webgpu", f"{info['name'] or 'GPU'} (browser)", software, notes, _open, _open_async)]
+
+
+class _Stored:
+    """`Notes` in the site's IndexedDB. They are read along with the adapter, so that opening need not wait for them."""
+
+    def __init__(self, adapter: str, text: str) -> None:
+        self._adapter, self._text = adapter, text
+
+    def read(self) -> str:
+        return self._text
+
+    async def write(self, text: str, block: bool) -> bool:
+        self._text = text
+        saved = _helper().writeNotes(self._adapter, text)
+        return bool(run_sync(saved) if block else await saved)
 
 
 def _open(full: bool) -> Driver:
@@ -133,12 +149,11 @@ class BrowserDriver:
     def create_pipeline(self, source: str, written: Sequence[bool]) -> _Object:
         pipeline, verdict = self._compile(source, written, wait := can_run_sync())
         if wait and (message := run_sync(verdict)):
-            raise DeviceError(f"compiling a shader failed: {message}")
+            raise CompileError(message)
         return pipeline
 
     async def check_shader(self, source: str, written: Sequence[bool]) -> str:
-        message: str = await self._compile(source, written, True)[1]
-        return message and f"compiling a shader failed: {message}"
+        return str(await self._compile(source, written, True)[1])
 
     def create_dispatch(
         self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ...dtypes import NDArray
+from ...errors import DeviceError
 
 Handle: TypeAlias = Hashable
 """A driver's own name for a GPU buffer."""
@@ -31,6 +32,14 @@ LIMIT_NAMES = (
     "maxComputeWorkgroupsPerDimension",
 )
 """The specification's names for the fields of `Limits`."""
+
+
+COMPILING = "compiling a shader"
+"""How the message of such a failure starts."""
+
+
+class CompileError(DeviceError):
+    """A shader did not compile. The device is unharmed."""
 
 
 INTEGER_DOT = "integer-dot"
@@ -87,6 +96,16 @@ class Driver(Protocol):
         """Ends the device, as a crash of the GPU would."""
 
 
+class Notes(Protocol):
+    """A text that is kept for one adapter, from one run or visit to the next."""
+
+    def read(self) -> str:
+        """What was last written, or ""."""
+
+    async def write(self, text: str, block: bool) -> bool:
+        """Whether it will outlast this process. With `block`, it never suspends."""
+
+
 @dataclass(frozen=True, eq=False)
 class Found:
     """A GPU adapter. It opens with all that it offers if given True, and with the specification's defaults if not."""
@@ -94,6 +113,7 @@ class Found:
     kind: str
     description: str
     is_software: bool
+    notes: Notes
     open: Callable[[bool], Driver]
     open_async: Callable[[bool], Awaitable[Driver]] | None = None
 

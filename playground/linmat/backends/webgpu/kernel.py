@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...dtypes import float16
 from ...plan.view import View, ceil_div
 from . import template
+from .driver import F16, MATRICES, SUBGROUPS
 
 # The largest offset alignment that a device may ask for.
 _ALIGNMENT = 256
 _VECTOR_BYTES = 16
+
+_EXTENSIONS = {F16: "f16", SUBGROUPS: "subgroups", MATRICES: "chromium_experimental_subgroup_matrix"}
 
 
 def window(view: View) -> tuple[int, int]:
@@ -30,6 +34,8 @@ class Operand(NamedTuple):
     dtype: str
     written: bool
     vector: bool
+    wide: bool
+    f16: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,12 @@ class Kernel:
     params: Mapping[str, int | float]
     groups: int
     flops: int = 0
+    wide: Collection[str] = ()
+    """Those of `vectors` that are read eight halves at a time."""
+    needs: tuple[str, ...] = ()
+    """Optional features that the shader cannot do without."""
+    offered: Collection[str] = ()
+    """Those that it may use."""
 
     def grid(self, max_width: int) -> tuple[int, int]:
         height = ceil_div(self.groups, max_width)
@@ -71,14 +83,18 @@ class Kernel:
 
     def variant(self) -> dict[str, Any]:
         """Everything that the shader's text depends on. Sizes and strides are not part of it."""
+        operands = {}
+        for binding, (name, view) in enumerate(self.views.items(), start=1):
+            written, vector = name == "out", name in self.vectors
+            f16 = F16 in self.offered and view.dtype is float16 and written and not vector
+            operands[name] = Operand(binding, view.dtype.name, written, vector, name in self.wide, f16)
+        needs = {*self.needs, *(F16 for operand in operands.values() if operand.f16)}
         return {
             **self.constants,
+            "EXTENSIONS": [extension for feature, extension in _EXTENSIONS.items() if feature in needs],
             "RANK": self.views["out"].ndim - len(self.axes),
             "PARAMS": [(name, "f32" if isinstance(v, float) else "u32") for name, v in self.uniforms(0).items()],
-            "OPERANDS": {
-                name: Operand(binding, view.dtype.name, name == "out", name in self.vectors)
-                for binding, (name, view) in enumerate(self.views.items(), start=1)
-            },
+            "OPERANDS": operands,
         }
 
     def source(self) -> str:

@@ -14,13 +14,16 @@ from ...plan.view import View, ceil_div
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target, halves
-from .tuning import Radix
+from .variants import Radix
 
 _MAX_TILE_BITS = 13
 _MAX_THREAD_BITS = 8
 
 # A pass along a strided axis takes this many bits of columns with it, to read memory in runs of 64 bytes.
 _COLUMN_BITS = 4
+
+# Memory is read and written by eight neighbouring threads at neighbouring vec4s.
+_CONTIGUOUS_BITS = 3
 
 
 class Round(NamedTuple):
@@ -34,7 +37,7 @@ class Round(NamedTuple):
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     out = spec.out
     bits = out.shape[-1].bit_length() - 1
-    tile_bits = min((target.limits.workgroup_bytes // 4).bit_length() - 1, _MAX_TILE_BITS)
+    tile_bits = min((target.limits.workgroup_bytes // 2).bit_length() - 1, _MAX_TILE_BITS)
     room = tile_bits - min(_column_bits(spec), _COLUMN_BITS)
     oversize = target.oversize(views_of(spec).items())
     widest = max(range(out.ndim - 1), key=lambda axis: out.shape[axis])
@@ -115,7 +118,8 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
         "POINT_BITS": point_bits,
         "COLUMN_BITS": column_bits,
         "IN_VECTOR": [bit for bit in butterflies if bit < 2],
-        "ROUNDS": rounds([bit - 2 for bit in butterflies if bit >= 2], tile_bits - 2, register_bits, radix),
+        "ROUNDS": rounds([bit - 2 for bit in butterflies if bit >= 2], tile_bits - 2, register_bits),
+        "PARTS": 1 if tile_bits <= radix.whole_bits and 4 << tile_bits <= target.limits.workgroup_bytes else 2,
         "SOURCE": "out" if in_place else "x",
     }
     vectors = [name for name, view in views.items() if view.has_runs(-len(axes), 4)]
@@ -133,15 +137,15 @@ def _pairs_as_fours(spec: Hadamard) -> Hadamard:
     return simplify(map_views(spec, lambda view: view.reshape(shape) or view))
 
 
-def rounds(butterflies: list[int], index_bits: int, register_bits: int, radix: Radix) -> list[Round]:
+def rounds(butterflies: list[int], index_bits: int, register_bits: int) -> list[Round]:
     """Shares the rising bits of the vec4 index that take a butterfly among rounds.
 
     The first and last rounds touch memory, so they leave the lowest bits to neighbouring threads.
     """
-    first = [bit for bit in butterflies if bit >= radix.contiguous_bits][-register_bits:]
+    first = [bit for bit in butterflies if bit >= _CONTIGUOUS_BITS][-register_bits:]
     rest = [bit for bit in butterflies if bit not in first]
     turns = [first, *(rest[i : i + register_bits] for i in range(0, len(rest), register_bits))]
-    if any(bit < radix.contiguous_bits for bit in turns[-1]):
+    if any(bit < _CONTIGUOUS_BITS for bit in turns[-1]):
         turns.append([])
 
     result = []

@@ -6,10 +6,12 @@ import os
 import sys
 import tempfile
 import weakref
+import zlib
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
+from ...cache import folder, write_atomically
 from ...errors import DeviceError
 from .driver import Driver, Found
 
@@ -67,8 +69,29 @@ def rank(adapters: Sequence[Any]) -> list[Found]:
         if api_of.setdefault((info["vendor_id"], info["device_id"]), api) == api:
             name = f"{info['device']} ({api})"
             kind = "metal" if api == "Metal" else "webgpu"
-            found.append(Found(kind, name, info["adapter_type"] == "CPU", partial(_open, adapter)))
+            found.append(Found(kind, name, info["adapter_type"] == "CPU", _File(name), partial(_open, adapter)))
     return found
+
+
+class _File:
+    """`Notes` in the cache folder."""
+
+    def __init__(self, adapter: str) -> None:
+        self._name = f"{zlib.crc32(adapter.encode()):08x}.json"
+        self._unsaved: str | None = None
+
+    def read(self) -> str:
+        if self._unsaved is not None:
+            return self._unsaved
+        try:
+            return (folder() / "webgpu" / self._name).read_text(encoding="utf-8")
+        except (OSError, UnicodeError):
+            return ""
+
+    async def write(self, text: str, block: bool) -> bool:
+        saved = write_atomically(folder() / "webgpu" / self._name, text.encode())
+        self._unsaved = None if saved else text
+        return saved
 
 
 def _preference(adapter: Any) -> tuple[int, int]:

@@ -44,6 +44,11 @@ class Pool:
         self.idle_bytes = 0
 
     def take(self, nbytes: int) -> PooledBuffer:
+        returned = self._returned
+        # In a loop, the buffer that was dropped last usually fits. Other threads only append, so the first stays first.
+        if len(returned) == 1 and returned[0][1] == size_class(nbytes):
+            handle, size = returned.popleft()
+            return PooledBuffer(handle, size, returned)
         limit = self._driver.limits.buffer_bytes // 256 * 256
         if nbytes > limit:
             raise OutOfMemoryError(

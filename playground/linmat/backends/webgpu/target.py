@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ...plan.view import View
 from .driver import Limits
 from .kernel import window
-from .tuning import Product, Radix, Tuning
+from .tuning import PORTABLE, Tuning
+from .variants import Variant, needs, workgroup_bytes
 
 # Element indices are 32 bits wide, and some drivers take byte offsets as signed.
 _MAX_BINDING = (1 << 31) - 256
@@ -18,12 +19,21 @@ class Target(NamedTuple):
     limits: Limits
     tuning: Tuning
     features: frozenset[str]
-    forced: Product | Radix | None = None
+    forced: Variant | None = None
     """A variant to use wherever it can do the work, whatever the sizes."""
+    splits: int | None = None
+    """Into how many stretches to split the depths of every product, whatever the sizes."""
 
     @property
     def binding_bytes(self) -> int:
         return min(self.limits.binding_bytes, _MAX_BINDING)
+
+    def offers(self, variant: Variant) -> bool:
+        return self.features.issuperset(needs(variant)) and workgroup_bytes(variant) <= self.limits.workgroup_bytes
+
+    def portable(self) -> Target:
+        """The same limits, with the kernels that every device should compile."""
+        return self._replace(tuning=PORTABLE, features=frozenset())
 
     def oversize(self, views: Iterable[tuple[str, View]]) -> tuple[str, int] | None:
         """The name of the first view that no binding can hold, and the axis along which it reaches furthest."""

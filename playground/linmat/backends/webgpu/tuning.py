@@ -1,77 +1,34 @@
-"""Kernel variants, and which of them each family of GPU uses."""
+"""Which variant each kind of work gets: a table for each family of GPU, and the candidates for tuning."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from .variants import Direct, Matrices, Matvec, Radix, Small, Tile, Variant
 
-class Tile(NamedTuple):
-    """A variant of gemm_tiled.wgsl, which explains the fields."""
-
-    bm: int
-    bn: int
-    bk: int
-    tm: int
-    tn: int
-    unroll: bool = True
-    stages: int = 1
-
-    @property
-    def name(self) -> str:
-        return f"gemm_{self.bm}x{self.bn}x{self.bk}_{self.tm}x{self.tn}{'u' * self.unroll}{'d' * (self.stages - 1)}"
-
-    @property
-    def workgroup_bytes(self) -> int:
-        return 4 * self.stages * self.bk * (self.bm + self.bn)
-
-
-class Matvec(NamedTuple):
-    """A variant of gemm_matvec.wgsl, which explains the fields."""
-
-    lanes: int
-    groups: int
-    unroll: int = 1
-
-    @property
-    def name(self) -> str:
-        return f"matvec_{self.lanes}x{self.groups}x{self.unroll}"
-
-
-class Small(NamedTuple):
-    """gemm_small.wgsl."""
-
-    threads: int = 64
-
-    @property
-    def name(self) -> str:
-        return "gemm_small"
-
-
-class Radix(NamedTuple):
-    """A variant of fwht.wgsl: tiles of at least 2**tile_bits elements, 2**register_bits vec4s to a thread."""
-
-    tile_bits: int
-    register_bits: int
-    contiguous_bits: int = 3
-    """Memory is read and written by 2**contiguous_bits neighbouring threads at neighbouring vec4s."""
-
-    @property
-    def name(self) -> str:
-        return f"fwht_{1 << self.tile_bits}x{4 << self.register_bits}"
-
-
-Product = Tile | Matvec | Small
+# Shader compilers for CPUs take seconds over a fully unrolled tile, and Apple's GPUs are reported to run it slower.
+_LOOPED_128 = Tile(128, 128, 8, 8, 8, unroll=False)
+_LOOPED_64_TALL = Tile(64, 64, 16, 8, 4, unroll=False)
+_LOOPED_64 = Tile(64, 64, 16, 4, 4, unroll=False)
+_LOOPED_32 = Tile(32, 32, 16, 4, 4, unroll=False)
 
 
 class Tuning(NamedTuple):
-    large: Tile
-    medium: Tile
-    large_from: int
-    """The number of large tiles that it takes to keep the GPU busy."""
-    matvec_along_k: tuple[Matvec, ...] = (Matvec(128, 1), Matvec(32, 8), Matvec(8, 16))
-    """For weights stored [out, in]. The first whose lanes all have two turns of work is used."""
-    matvec_across: tuple[Matvec, ...] = (Matvec(32, 8, 2), Matvec(8, 16))
-    small: Small = Small()
+    """The defaults suit any GPU. A variant that a device lacks the features or the memory for is passed over."""
+
+    busy: int = 32
+    """About how many large tiles the GPU works on at once."""
+    large: Tile | Direct = _LOOPED_128
+    medium: Tile | Direct = _LOOPED_64
+    one_row: Matvec = Matvec(128, 1)
+    few_rows: Matvec = Matvec(128, 1)
+    many_rows: Matvec = Matvec(128, 1)
+    """For 1, up to 4 and up to 16 rows, with long weights stored [out, in]."""
+    across: Matvec = Matvec(32, 8, 2)
+    """For up to 16 rows, with long weights stored [in, out]."""
+    large_matrices: Matrices = Matrices(128, 128, 32, 32, 64)
     radix: Radix = Radix(11, 3)
     base_threads: int = 128
     base_bytes: int = 16 << 10
@@ -79,29 +36,79 @@ class Tuning(NamedTuple):
     quantized_threads: int = 128
     quantized_unroll: int = 2
 
+    def with_winners(self, winners: Mapping[str, object]) -> Tuning:
+        """With the named candidates in their fields. Names that this version does not know are ignored."""
+        known: dict[str, Any] = {
+            field: each for field, choice in CANDIDATES.items() for each in choice if each.name == winners.get(field)
+        }
+        return self._replace(**known)
 
-# Shader compilers for CPUs take seconds over a fully unrolled tile, and Apple's GPUs are reported to run it slower.
-_PORTABLE = Tuning(Tile(128, 128, 16, 8, 8, unroll=False), Tile(64, 64, 16, 4, 4, unroll=False), large_from=32)
+
+PORTABLE = Tuning()
+
+# The same on every GPU.
+SMALL = Small()
+MANY_SMALL = Direct()
+MEDIUM_MATRICES = Matrices(64, 64, 64, 32, 32)
+FLAT_MATRICES = Matrices(16, 64, 128, 16, 32)
+SHORTER_MATVECS = (Matvec(128, 1), Matvec(32, 8), Matvec(8, 16))
+"""For weights whose rows would not give each lane of the table's variant two turns of work."""
 
 FAMILIES = {
-    "nvidia": Tuning(Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 8, 4, stages=2), large_from=96),
-    "portable": _PORTABLE,
+    "nvidia": Tuning(
+        busy=264,
+        large=Tile(128, 128, 16, 16, 8),
+        medium=Tile(64, 64, 16, 8, 4),
+        one_row=Matvec(128, 1, subgroups=True),
+        many_rows=Matvec(16, 8, width=2),
+        radix=Radix(11, 3, 11),
+    ),
+    # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
+    "amd": Tuning(busy=96, large=Tile(128, 128, 16, 8, 8), medium=Tile(64, 64, 16, 8, 4)),
+    "apple": Tuning(busy=96, large=_LOOPED_64_TALL, medium=_LOOPED_32),
+    # At 16 lanes a thread has 64 registers, so more than 4×4 sums would spill.
+    "intel": Tuning(busy=48, large=_LOOPED_64, medium=_LOOPED_32),
+    "mobile": Tuning(busy=16, large=_LOOPED_64, medium=_LOOPED_32, radix=Radix(10, 2)),
+    # A barrier costs a CPU far more than reading an operand again from its cache.
+    "software": Tuning(busy=8, large=MANY_SMALL, medium=MANY_SMALL),
+    "portable": PORTABLE,
 }
 
+_MAKERS = {
+    "nvidia": "nvidia|geforce|quadro|tesla",
+    "amd": "amd|radeon",
+    "apple": "apple",
+    "intel": "intel",
+    "mobile": "qualcomm|adreno|arm|mali|immortalis|img-tec|imagination|powervr|samsung|xclipse|broadcom|v3d",
+}
 
-def for_adapter(description: str) -> Tuning:
-    return FAMILIES["nvidia" if "nvidia" in description.lower() else "portable"]
+_TILES = (Tile(128, 128, 16, 16, 8), Tile(128, 128, 16, 8, 8), _LOOPED_128, _LOOPED_64_TALL, _LOOPED_64, MANY_SMALL)
+_ALONG_K = (Matvec(128, 1), Matvec(128, 1, subgroups=True), Matvec(32, 8), Matvec(16, 8, width=2))
+
+CANDIDATES: dict[str, tuple[Variant, ...]] = {
+    "large": _TILES,
+    "medium": (Tile(64, 64, 16, 8, 4), Tile(64, 64, 16, 8, 4, stages=2), _LOOPED_32, *_TILES[3:]),
+    "one_row": _ALONG_K,
+    "few_rows": _ALONG_K,
+    "many_rows": _ALONG_K,
+    "across": (Matvec(32, 8, 2), Matvec(32, 8), Matvec(8, 16)),
+    "large_matrices": (Matrices(128, 128, 32, 32, 64), MEDIUM_MATRICES),
+    "radix": (Radix(11, 3), Radix(11, 3, 11), Radix(10, 2)),
+}
+"""By field of `Tuning`."""
 
 
-def product_variants() -> list[Product]:
-    """Every product kernel that some GPU may be given."""
-    variants: dict[str, Product] = {}
-    for t in FAMILIES.values():
-        used: list[Product] = [t.large, t.medium, *t.matvec_along_k, *t.matvec_across, t.small]
-        variants.update((variant.name, variant) for variant in used)
-    return list(variants.values())
+def family(description: str, is_software: bool) -> str:
+    if is_software:
+        return "software"
+    return next(
+        (name for name, words in _MAKERS.items() if re.search(rf"\b({words})\b", description, re.I)), "portable"
+    )
 
 
-def radix_variants() -> list[Radix]:
-    """Every FWHT kernel that some GPU may be given."""
-    return list(dict.fromkeys(tuning.radix for tuning in FAMILIES.values()))
+def all_variants() -> list[Variant]:
+    """Every variant that some GPU may be given."""
+    found: list[Variant] = [SMALL, MANY_SMALL, MEDIUM_MATRICES, FLAT_MATRICES, *SHORTER_MATVECS]
+    tables = [getattr(table, field) for table in FAMILIES.values() for field in CANDIDATES]
+    candidates = [each for choice in CANDIDATES.values() for each in choice]
+    return list({each.name: each for each in (*found, *tables, *candidates)}.values())

@@ -13,7 +13,7 @@ import wgpu
 from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..sizes import size_class
-from .driver import F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, Limits, word_range
+from .driver import COMPILING, F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, CompileError, Limits, word_range
 
 _USAGE = wgpu.BufferUsage
 _FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
@@ -61,7 +61,7 @@ class WgpuDriver:
             return None
 
     @contextmanager
-    def _errors(self, doing: str, *, drops_work: bool = False) -> Iterator[None]:
+    def _errors(self, doing: str, *, drops_work: bool = False, kind: type[DeviceError] = DeviceError) -> Iterator[None]:
         """Turns wgpu's errors into ours. After dropped work some array is wrong, so the whole device is given up."""
         try:
             yield
@@ -73,7 +73,7 @@ class WgpuDriver:
                 raise DeviceLostError(f"the WebGPU device is lost, and its arrays with it: {message}") from error
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in text or "out of memory" in text:
                 raise OutOfMemoryError(message) from error
-            raise DeviceError(message) from error
+            raise kind(message) from error
 
     def can_block(self) -> bool:
         return True
@@ -101,7 +101,7 @@ class WgpuDriver:
         ]
         # Browsers require this directive, and wgpu refuses it.
         source = source.replace("enable subgroups;", "")
-        with self._errors("compiling a shader"):
+        with self._errors(COMPILING, kind=CompileError):
             layout = self._device.create_bind_group_layout(entries=entries)
             pipeline = self._device.create_compute_pipeline(
                 layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -112,9 +112,7 @@ class WgpuDriver:
     async def check_shader(self, source: str, written: Sequence[bool]) -> str:
         try:
             self.create_pipeline(source, written)
-        except DeviceLostError:
-            raise
-        except DeviceError as error:
+        except CompileError as error:
             return str(error)
         return ""
 

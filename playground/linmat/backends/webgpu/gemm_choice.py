@@ -1,0 +1,82 @@
+"""Which variant suits a product's shape, and into how many stretches its depths are split."""
+
+from __future__ import annotations
+
+import math
+
+from ...dtypes import float16
+from ...plan.products import transposed
+from ...plan.specs import Gemm
+from ...plan.view import ceil_div
+from . import tuning
+from .gemm_kernels import MATVEC_ROWS, along_k, reach, tile_count
+from .target import Target
+from .variants import Matrices, Matvec, Product, Radix
+
+# A second dispatch takes about as long as a workgroup does over this many turns.
+_TURNS_WORTH_SPLITTING = 32
+_LEAST_TURNS = 8
+
+
+def choose(spec: Gemm, target: Target) -> tuple[Gemm, Product]:
+    """The variant, and the product the way round that it wants."""
+    *batch, m, n = spec.out.shape
+    k, forced = spec.a.shape[-1], target.forced
+    halves = spec.a.dtype is float16 and spec.b.dtype is float16
+    if k and forced is not None and not isinstance(forced, Radix) and (halves or not isinstance(forced, Matrices)):
+        return spec, forced
+    if min(m, n) >= 4 and max(m, n) <= 32 and 4 < k <= 256 and math.prod(batch) >= target.tuning.busy:
+        return spec, tuning.MANY_SMALL
+    if k <= 4 or (k <= 32 and m * n <= 1024):
+        return transposed(spec) if n < min(m, 4) else spec, tuning.SMALL
+    if min(m, n) <= MATVEC_ROWS:
+        spec = transposed(spec) if n < m else spec
+        return spec, _for_few_rows(spec, target, halves)
+    if abs(spec.out.strides[-2]) < abs(spec.out.strides[-1]):
+        spec = transposed(spec)
+    sizes: list[tuple[Product, Product]] = [
+        (target.tuning.large_matrices, tuning.MEDIUM_MATRICES),
+        (target.tuning.large, target.tuning.medium),
+    ]
+    large, medium = sizes[0] if halves and target.offers(tuning.MEDIUM_MATRICES) else sizes[1]
+    if target.offers(large) and _fill(large, spec, target) >= 0.85 * _used(medium, spec):
+        return spec, large
+    return spec, medium if target.offers(medium) else tuning.PORTABLE.medium
+
+
+def _for_few_rows(spec: Gemm, target: Target, halves: bool) -> Product:
+    table, (m, k) = target.tuning, spec.a.shape[-2:]
+    choices: list[Product]
+    if along_k(spec.b, -2, -1):
+        choices = [table.one_row if m == 1 else table.few_rows if m <= 4 else table.many_rows, *tuning.SHORTER_MATVECS]
+    else:
+        choices = [table.across, tuning.SHORTER_MATVECS[-1]]
+    if halves and m > 4:
+        choices.insert(0, tuning.FLAT_MATRICES)
+    for i, variant in enumerate(choices[:-1]):
+        # Wide workgroups read a less often, but a narrow product has too few of them.
+        too_few = 2 * tile_count(variant, spec.out.shape) < table.busy and reach(variant, m)[2] > 32
+        if target.offers(variant) and k >= reach(variant, m)[1] and not (too_few and i + 2 < len(choices)):
+            return variant
+    return choices[-1]
+
+
+def _used(variant: Product, spec: Gemm) -> float:
+    """The part of the tiles' results that lies within the output."""
+    height, _, width = reach(variant, spec.out.shape[-2])
+    return spec.out.size / (tile_count(variant, spec.out.shape) * height * width)
+
+
+def _fill(variant: Product, spec: Gemm, target: Target) -> float:
+    """The part of the GPU's time that goes to the output, when the last wave of tiles takes as long as a full one."""
+    count, busy = tile_count(variant, spec.out.shape), target.tuning.busy
+    return _used(variant, spec) * count / (ceil_div(count, busy) * busy)
+
+
+def splits(spec: Gemm, variant: Product, target: Target) -> int:
+    if target.splits is not None or target.forced is not None:
+        return target.splits or 1
+    turns = spec.a.shape[-1] // reach(variant, spec.out.shape[-2])[1]
+    if turns < (_LEAST_TURNS * 2 if isinstance(variant, Matvec) else _TURNS_WORTH_SPLITTING):
+        return 1
+    return max(min(target.tuning.busy // tile_count(variant, spec.out.shape), turns // _LEAST_TURNS), 1)
