@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from .backends.protocol import Backend, Buffer, Launch
 from .dtypes import NDArray
 from .errors import ArgumentError, DeviceError
 from .storage import Storage
+
+T = TypeVar("T")
 
 
 class Recording:
@@ -66,14 +68,16 @@ def current() -> Recording | None:
     return active.get(threading.get_ident())
 
 
-@contextmanager
-def recording_on(backend: Backend) -> Iterator[Recording]:
+def run(record: Recording, function: Callable[[], T]) -> T:
+    """Calls `function` with its work going to `record`. It is no context manager, which Ctrl-C could leave open."""
     if current():
         raise ArgumentError("capture cannot record inside a recording. Capture the inner function first, and call it.")
+    thread = threading.get_ident()
     try:
-        yield active.setdefault(threading.get_ident(), Recording(backend))
+        active[thread] = record
+        return function()
     finally:
-        del active[threading.get_ident()]
+        active.pop(thread, None)
 
 
 def refuse(what: str) -> None:

@@ -65,8 +65,8 @@ class Replay:
             raise DeviceError(f"capture: the examples are on {[x.device.name for x in examples]}, not on one device.")
         self._inputs = [x.copy() for x in examples]
         self._backend = self._inputs[0]._storage.backend
-        with recording.recording_on(self._backend) as self._record:
-            self._result = _map_arrays(self._adopt, fn(*self._inputs))
+        self._record = recording.Recording(self._backend)
+        self._result = recording.run(self._record, lambda: _map_arrays(self._adopt, fn(*self._inputs)))
         if self._record.made:
             gc.collect()
         if self._record.made:

@@ -20,8 +20,13 @@ _SUMS = 1 << 20
 
 def piece_length(spec: Gemm, compiled: bool) -> int | None:
     """None where K is short enough for one go. Pyodide's NumPy has no BLAS, and adds term by term."""
-    longest, piece = (1 << 16, 4096) if compiled or sys.platform != "emscripten" else (2048, 512)
-    return piece if spec.a.shape[-1] > longest else None
+    depth = spec.a.shape[-1]
+    if not compiled and sys.platform == "emscripten":
+        return 512 if depth > 2048 else None
+    if depth <= 1 << 16:
+        return None
+    # Kernels for thin products may also add term by term. The others sum in blocks, and are slowed by short pieces.
+    return 1024 if min(spec.out.shape[-2:]) <= 8 else 4096
 
 
 def in_pieces(spec: Gemm, piece: int, scratch: Scratch, prepare: Callable[[Gemm, Scratch], Launch]) -> Launch:

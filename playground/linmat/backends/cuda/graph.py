@@ -34,15 +34,17 @@ class Graph:
             handle = context.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             try:
                 with streams.use(int(handle)) as stream:
-                    # Ordering and allocating cannot be part of a graph, so both come first.
-                    if any(BlasCall.name in launch.kernel for launch, _ in steps):
-                        self._session = launcher.session(stream)
-                        self._blocks.append(self._session.workspace.block)
-                    for block in self._blocks:
-                        stream.take(block)
-                    self._executable = self._record(stream, steps)
-                    # The graph has the workspace's address, so it keeps the workspace to itself.
-                    stream.blas = None
+                    try:
+                        # Ordering and allocating cannot be part of a graph, so both come first.
+                        if any(BlasCall.name in launch.kernel for launch, _ in steps):
+                            self._session = launcher.session(stream)
+                            self._blocks.append(self._session.workspace.block)
+                        for block in self._blocks:
+                            stream.take(block)
+                        self._executable = self._record(stream, steps)
+                    finally:
+                        # The graph has the workspace's address, so it keeps the workspace to itself.
+                        stream.blas = None
             finally:
                 context.call(driver.cuStreamDestroy, handle)
         weakref.finalize(self, _destroy, context, self._executable).atexit = False
@@ -56,13 +58,12 @@ class Graph:
             call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             for launch, buffers in steps:
                 launch.run(buffers)
+            graph = call(driver.cuStreamEndCapture, stream.handle)
         except BaseException:
             status, unfinished = driver.cuStreamEndCapture(stream.handle)
             if not status:
                 driver.cuGraphDestroy(unfinished)
             raise
-        else:
-            graph = call(driver.cuStreamEndCapture, stream.handle)
         finally:
             if collecting:
                 gc.enable()

@@ -74,20 +74,26 @@ class Streams:
 
     @contextmanager
     def use(self, address: int) -> Iterator[Stream]:
-        with self._context:
-            self.refuse_capture(address)
-            stream = self._find(address)
-            stream.users += 1
-        outer = self._chosen.set(stream)
+        # A stream that Ctrl-C left counted as in use would be touched after its owner destroyed it.
+        stream = outer = None
         try:
+            with self._context:
+                self.refuse_capture(address)
+                stream = self._find(address)
+                stream.users += 1
+            outer = self._chosen.set(stream)
             yield stream
         finally:
-            self._chosen.reset(outer)
-            if self._context.failure is None:
-                with self._context:
-                    if stream.users == 1:
-                        stream.mark()
-                    stream.users -= 1
+            if outer is not None:
+                self._chosen.reset(outer)
+            if stream is not None and self._context.failure is None:
+                with self._context.lock:
+                    try:
+                        if stream.users == 1:
+                            with self._context:
+                                stream.mark()
+                    finally:
+                        stream.users -= 1
 
     def refuse_capture(self, address: int) -> None:
         """Another library's graph would keep addresses that our pool hands out again."""
