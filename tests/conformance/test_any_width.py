@@ -33,6 +33,13 @@ def test_real_widths_forward_and_back(device, rng, n):
         assert_exact(out, n * x)
 
 
+def test_the_default_factor_keeps_lengths_and_is_undone(device, rng):
+    for x in (np.eye(80, dtype=np.float32)[0], normal(rng, 768).astype(np.float32)):
+        y = lm.fwht(x, device=device)
+        np.testing.assert_allclose(np.linalg.norm(y), np.linalg.norm(x), rtol=1e-6)
+        assert_within(lm.ifwht(y, device=device), x.astype(np.float64), 1, 24)
+
+
 def test_every_dtype_rounds_once(device, rng):
     for dtype in dtypes_of(device):
         x = normal(rng, 37, 768, dtype=dtype)

@@ -148,6 +148,13 @@ def test_moving_copying_and_pickling(device):
         assert_exact(twin, [[1, 3], [2, 4]])
 
 
+def test_dlpack_gives_a_host_copy_only_when_asked(gpu):
+    x = lm.asarray([1, 2], "float32", gpu)
+    assert np.from_dlpack(x, device="cpu").tolist() == [1, 2]
+    with pytest.raises(BufferError):
+        np.from_dlpack(x, device="cpu", copy=False)
+
+
 def test_python_protocols(device):
     a = lm.asarray([[1, 2], [3, 4]], "float32", device)
     assert (len(a), [row.tolist() for row in a], float(a[1, 0])) == (2, [[1, 2], [3, 4]], 3.0)

@@ -118,6 +118,22 @@ def test_recorded_signs_are_checked(put):
         lm.capture(lambda x: lm.fwht(x, signs=signs), x)(x)
 
 
+def test_computed_signs_are_checked_before_each_replay(put):
+    x, signs = put([1, 2]), -put([1, -1])
+    step = lm.capture(lambda x: lm.fwht(x, norm="backward", signs=signs), x)
+    double = lm.capture(lambda x: signs.__imul__(2), x)
+    assert step(x).tolist() == [1, -3]
+    double(x)
+    for use in (step, lambda x: lm.fwht(x, signs=signs)):
+        with pytest.raises(lm.ArgumentError, match="element 0 is -2"):
+            use(x)
+
+
+def test_signs_that_a_recording_computes_are_multiplied_as_they_are(put):
+    x = put([1, 2])
+    assert lm.capture(lambda x: lm.fwht(x, norm="backward", signs=x * 3), x)(x).tolist() == [15, -9]
+
+
 def test_other_arguments_are_refused(put):
     step = lm.capture(lambda x: -x, put([1, 2]))
     for error, says, arguments in [

@@ -55,6 +55,7 @@ def jobs():
         lambda: lm.matmul(w[:, :2].T, w, device="cpu"),
         lambda: lm.matmul(x.reshape(10, 10, 700), w.reshape(10, 700, 103), device="cpu"),
         lambda: layer(x[:16]),
+        lambda: lm.linear(long.reshape(4, -1), long.reshape(4, -1), device="cpu"),
         lambda: lm.fwht(long.reshape(-1, 256), device="cpu"),
         lambda: lm.fwht(long, device="cpu"),
     ]

@@ -68,9 +68,18 @@ def test_what_is_fused():
         {"c": bias._replace(offset=1)},
         {"c": bias, "out": float32},
         {"out": bfloat16},
+        {"alpha": 0.0},
     ):
         assert names(**options) == ["cublaslt", "epilogue"]
     assert names(a=float32, out=float32) == ["elementwise", "cublaslt"]
+
+
+def test_repeated_rows_and_columns_are_multiplied_once():
+    a, b = View(float32, (1, 500, 8), (0, 0, 1), 0, 0), View(float32, (1, 8, 600), (0, 1, 0), 0, 1)
+    scratch = Scratch(3)
+    call, epilogue = blas_plan.steps(Gemm(a, b, View.dense(float32, (1, 500, 600), 2)), scratch)
+    assert (call.spec.a.shape, call.spec.b.shape, scratch.slots) == ((1, 1, 8), (1, 8, 1), [4])
+    assert (epilogue.views[1].size, epilogue.views[1].bounds()) == (500 * 600, (0, 1))
 
 
 def test_alignment_counts_offsets_lines_and_batches():

@@ -1,0 +1,69 @@
+"""The cache folder may be shared, damaged or impossible to write."""
+
+import errno
+import os
+import subprocess
+
+import pytest
+
+from linmat import cache
+
+from .children import command
+
+
+def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
+    for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.delenv("LINMAT_CACHE_DIR", raising=False)
+    assert cache.folder() == tmp_path / "linmat"
+    monkeypatch.setenv("LINMAT_CACHE_DIR", str(tmp_path / "own"))
+    assert cache.folder() == tmp_path / "own"
+
+
+def test_what_is_in_the_way_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    assert not cache.write_atomically(tmp_path / "file" / "entry", b"new")
+    assert not cache.write_atomically(tmp_path / "folder", b"new")
+    assert cache.write_atomically(tmp_path / "a" / "b" / "entry", b"new")
+    assert sorted(os.listdir(tmp_path)) == ["a", "file", "folder"]
+
+
+@pytest.mark.parametrize("failing", ["builtins.open", "os.replace"])
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_a_read_only_or_full_disk_leaves_the_old_entry(tmp_path, monkeypatch, failing, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    assert cache.write_atomically(tmp_path / "entry", b"old")
+    with monkeypatch.context() as patch:
+        patch.setattr(failing, refuse)
+        assert not cache.write_atomically(tmp_path / "entry", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_two_processes_fill_and_trim_one_cache_of_kernels(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    code = """
+        import sys
+        from linmat.backends.cuda import compiler
+        from linmat.backends.cuda.kernel import Source
+        compiler._MAX_CACHED_FILES = 8
+        compiler.build = lambda source, capability: repr(source).encode() * 999
+        print(flush=True), sys.stdin.read()
+        for turn in range(400):
+            source = Source.of("reorder.cu", THREADS=turn % 13)
+            assert compiler.image(source, 90) == compiler.build(source, 90)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    both = [
+        subprocess.Popen(command(code), env=os.environ | {"LINMAT_CACHE_DIR": str(tmp_path)}, **pipes) for _ in "ab"
+    ]
+    for process in both:
+        process.stdout.readline()
+    for process in both:
+        process.stdin.close(), process.stdout.close()
+    assert [process.wait(240) for process in both] == [0, 0]
+    names = os.listdir(tmp_path / "cuda")
+    assert 0 < len(names) <= 10
+    assert not any(name.endswith(".partial") for name in names)
