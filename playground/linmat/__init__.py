@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from .layers.quantized import QuantizedLinear
     from .ops.capture import capture
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
+    from .tuner import tune, tune_async
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,8 @@ _MODULE_OF = {
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".interop.safetensors",
     "save_safetensors": ".interop.safetensors",
+    "tune": ".tuner",
+    "tune_async": ".tuner",
     "wgsl_kernel": ".ops.custom",
     "wgsl_kernel_async": ".ops.custom",
 }
@@ -127,6 +130,8 @@ __all__ = [
     "synchronize",
     "synchronize_async",
     "take",
+    "tune",
+    "tune_async",
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",
