@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat import tuner as public
 from linmat.backends.protocol import without_suspending
 from linmat.backends.webgpu import gemm_choice, trials, tuner, tuning, winners
 from linmat.backends.webgpu.driver import F16, MATRICES, SUBGROUPS, Limits
@@ -20,7 +19,7 @@ from linmat.plan.specs import Gemm
 from linmat.plan.view import View
 
 from .checks import assert_exact, integers, product
-from .targets import retargeted
+from .targets import open_target, retargeted
 
 EVERYTHING = frozenset({F16, SUBGROUPS, MATRICES})
 
@@ -80,6 +79,12 @@ def test_families(description, family):
     assert tuning.family(description, True) == "software"
 
 
+@pytest.fixture
+def plain(shader_gpu):
+    """A GPU with the portable table, no optional feature, and nothing stored."""
+    return open_target("webgpu-default-limits")
+
+
 @contextmanager
 def spoiling(device, marker, change):
     """Changes every shader that holds `marker`, and lists those. None of them is kept afterwards."""
@@ -104,19 +109,19 @@ ODD = Tile(32, 32, 8, 4, 4, unroll=False)
 IN_ODD = "k += 8u"
 
 
-def test_a_variant_that_does_not_compile_falls_back_once(shader_gpu, rng):
+def test_a_variant_that_does_not_compile_falls_back_once(plain, rng):
     table = tuning.PORTABLE._replace(medium=ODD)
-    with spoiling(shader_gpu, IN_ODD, lambda source: source + "?") as spoilt, retargeted(shader_gpu, table=table):
+    with spoiling(plain, IN_ODD, lambda source: source + "?") as spoilt, retargeted(plain, table=table):
         for m in (40, 44):
             a, b = integers(rng, m, 40), integers(rng, 40, 40)
             with lm.profile() as p:
-                assert_exact(lm.matmul(a, b, device=shader_gpu), product(a, b))
+                assert_exact(lm.matmul(a, b, device=plain), product(a, b))
             assert [call.kernel for call in p.calls] == [tuning.PORTABLE.medium.name]
     assert len(spoilt) == 1
 
 
-def test_subgroup_matrices_are_given_up_unless_they_work(shader_gpu):
-    backend = shader_gpu.backend
+def test_subgroup_matrices_are_given_up_unless_they_work(plain):
+    backend = plain.backend
     assert MATRICES not in backend.driver.features
     with mock.patch.object(backend, "target", backend.target._replace(features=frozenset({MATRICES, "other"}))):
         without_suspending(trials.vet_matrices(backend, True))
@@ -136,9 +141,9 @@ class Page:
 
 
 @pytest.fixture
-def small_contest(shader_gpu):
+def small_contest(plain):
     """One race between two kernels, whose times are made up once they have passed their check."""
-    backend, times = shader_gpu.backend, {tuning.PORTABLE.medium: 2.0, ODD: 1.0}
+    backend, times = plain.backend, {tuning.PORTABLE.medium: 2.0, ODD: 1.0}
     real = trials.Trial.seconds
 
     async def seconds(self, target, duration):
@@ -162,37 +167,37 @@ def kernel_used(device):
     return p.calls[0].kernel
 
 
-def test_tune_uses_remembers_and_forgets_the_winner(shader_gpu, small_contest, capsys):
-    assert kernel_used(shader_gpu) == tuning.PORTABLE.medium.name
-    result = public.tune(shader_gpu)
+def test_tune_uses_remembers_and_forgets_the_winner(plain, small_contest, capsys):
+    assert kernel_used(plain) == tuning.PORTABLE.medium.name
+    result = lm.tune(plain)
     assert (result.choices, result.remembered) == ((("medium", ODD.name, 2.0),), True)
     assert "2.00 × the default" in repr(result)
     assert "1/1" in "".join(capsys.readouterr())
-    assert kernel_used(shader_gpu) == ODD.name
-    assert tuning.PORTABLE.with_winners(winners.read(shader_gpu.backend.notes)).medium == ODD
+    assert kernel_used(plain) == ODD.name
+    assert tuning.PORTABLE.with_winners(winners.read(plain.backend.notes)).medium == ODD
 
-    assert public.tune(shader_gpu, forget=True).choices == ()
-    assert kernel_used(shader_gpu) == tuning.PORTABLE.medium.name
-    assert winners.read(shader_gpu.backend.notes) == {}
+    assert lm.tune(plain, forget=True).choices == ()
+    assert kernel_used(plain) == tuning.PORTABLE.medium.name
+    assert winners.read(plain.backend.notes) == {}
 
 
-def test_tune_keeps_the_default_in_a_close_race(shader_gpu, small_contest, capsys):
+def test_tune_keeps_the_default_in_a_close_race(plain, small_contest, capsys):
     small_contest[ODD] = 1.98
-    assert public.tune(shader_gpu, progress=False).choices == (("medium", tuning.PORTABLE.medium.name, 1.0),)
+    assert lm.tune(plain, progress=False).choices == (("medium", tuning.PORTABLE.medium.name, 1.0),)
     assert "".join(capsys.readouterr()) == ""
 
 
 @pytest.mark.parametrize(
     "change", [("p.alpha * sum", "1.001 * sum"), ("row >= p.m", "true"), ("fn main", "?")], ids=str
 )
-def test_tune_passes_over_a_fast_but_broken_candidate(shader_gpu, small_contest, change):
-    with spoiling(shader_gpu, IN_ODD, lambda source: source.replace(*change)) as spoilt:
-        assert public.tune(shader_gpu, progress=False).choices[0].kernel == tuning.PORTABLE.medium.name
+def test_tune_passes_over_a_fast_but_broken_candidate(plain, small_contest, change):
+    with spoiling(plain, IN_ODD, lambda source: source.replace(*change)) as spoilt:
+        assert lm.tune(plain, progress=False).choices[0].kernel == tuning.PORTABLE.medium.name
     assert spoilt
 
 
 def test_other_devices_have_nothing_to_tune():
-    assert public.tune("cpu").choices == ()
+    assert lm.tune("cpu").choices == ()
 
 
 @pytest.mark.parametrize(
