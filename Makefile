@@ -29,7 +29,7 @@ playground: site
 	@$(BIN)/python -m lite.serve $(if $(PORT),--port $(PORT))
 
 test: compiler site
-	@$(PREPARE) git chromium vulkan
+	@$(PREPARE) git chromium vulkan torch
 	LINMAT_REQUIRE_DEVICES=cpu,webgpu,webgpu-apple-limits,webgpu-default-limits \
 	    $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 20 $(ARGS)
 

@@ -17,8 +17,8 @@ FOLDER = "static/pyodide"
 STDLIB = "python_stdlib.zip"
 # What the kernel insists on. It installs those that Pyodide has not loaded for it one by one, which is slower.
 AT_START = ["micropip", "piplite", "comm", "ipython", "ipykernel", "pyodide-kernel", "jedi"]
-# These come without their sources, which would add 4 MB to every start.
-BYTECODE_ONLY = (STDLIB, "ipython-", "micropip-", "prompt_toolkit-", "pygments-", "traitlets-", "wcwidth-")
+# These come without their sources, which would add 4 MB to every start. IPython needs its own to tidy tracebacks.
+BYTECODE_ONLY = (STDLIB, "micropip-", "prompt_toolkit-", "pygments-", "traitlets-", "wcwidth-")
 # NumPy's own tests, and what only a compiler or a type checker reads: 2 MB of its 5.
 UNUSED = re.compile(r"numpy/(.*/)?(tests|include)/.*|numpy/.*\.(a|c|pxd|pyi)")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-FOLDERS = ("e2e", "conformance", "unit")
+FOLDERS = ("e2e", "conformance", "integration", "unit")
 LONGEST = ("conformance", "device", "install", "notebook")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "linmat-requirements.sha256"
 OLDEST_MINOR = 11
+TORCH = "torch==2.13.0"
 
 # For .venv's Python: the one that runs this file may be too old to have tomllib.
 _PRINT_BUILD_REQUIREMENTS = """
@@ -44,6 +46,21 @@ def update() -> None:
         "Installing linmat and its development tools into .venv",
     )
     STAMP.write_text(wanted)
+
+
+def add_torch() -> None:
+    """Give .venv a CPU build of PyTorch. PyPI's build for Linux carries several GB of CUDA, so it must be asked for."""
+    find = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+    install = [str(PYTHON), "-m", "pip", "install", "-q"]
+    if not subprocess.run([str(PYTHON), "-c", find], check=False).returncode:
+        return
+    print("Looking for a CPU build of PyTorch", flush=True)
+    if not subprocess.run([*install, f"{TORCH}+cpu"], capture_output=True, check=False).returncode:
+        return
+    if os.environ.get("LINMAT_REQUIRE_TORCH"):
+        _run([*install, TORCH], "Installing PyPI's build of PyTorch")
+    else:
+        print("pip found none, so the tests of linmat.torch will be skipped. docs/torch.md says how to run them.")
 
 
 def _find_python() -> tuple[str, str]:

@@ -11,12 +11,14 @@ from .system import PARTS, SetupError, require
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python3 -m tools.prepare", description="Install what is missing.")
-    parser.add_argument("parts", nargs="+", choices=["venv", *PARTS])
+    parser.add_argument("parts", nargs="+", choices=["venv", "torch", *PARTS])
     names = parser.parse_args().parts
     try:
         require([PARTS[name] for name in names if name in PARTS])
         if "venv" in names:
             environment.update()
+        if "torch" in names:
+            environment.add_torch()
     except SetupError as error:
         sys.exit(str(error))
 

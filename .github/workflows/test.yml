@@ -47,4 +47,4 @@ jobs:
           python-version: "3.13"
       - run: python -m pip install -r requirements-dev.txt "${{ matrix.package }}"
       - run: linmat info
-      - run: python -m pytest tests/conformance tests/unit
+      - run: python -m pytest tests/conformance tests/integration tests/unit

@@ -53,8 +53,17 @@ class Lab:
     page: Page
     outside_requests: list
 
+    def wait_until(self, script, timeout=HANG):
+        # Playwright's default, a look at every frame, keeps a browser with no GPU busy drawing.
+        self.page.wait_for_function(script, timeout=timeout * 1000, polling=100)
+
+    def wait_for_notebook(self):
+        """Wait until a notebook is open, and return its path."""
+        self.wait_until("window.jupyterapp?.shell.currentWidget?.context?.isReady")
+        return self.page.evaluate("jupyterapp.shell.currentWidget.context.path")
+
     def wait_for_kernel(self):
-        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+        self.wait_until("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
         self.run("pass")
 
     def run(self, code, timeout=HANG):
@@ -70,9 +79,14 @@ class Lab:
         shown = self.run(f"import json; print(json.dumps(({expression}), default=lambda value: value.tolist()))")
         return json.loads(shown.splitlines()[-1])
 
+    def define(self, function):
+        """Run a function's definition in the kernel."""
+        self.run(textwrap.dedent(inspect.getsource(function)))
+
     def call(self, function):
         """Run a function's source in the kernel, where `np`, `lm` and `pytest` are imported, and return its value."""
-        self.run("import numpy as np, linmat as lm, pytest\n" + textwrap.dedent(inspect.getsource(function)))
+        self.run("import numpy as np, linmat as lm, pytest")
+        self.define(function)
         return self.value(f"{'await ' * inspect.iscoroutinefunction(function)}{function.__name__}()")
 
     def run_all_cells(self):
@@ -82,13 +96,18 @@ class Lab:
 
     def results(self, timeout=HANG):
         """Wait for the notebook's cells, and return what each code cell shows, by the cell's id."""
-        self.page.wait_for_function(LAST_CELL_DONE, timeout=timeout * 1000, polling=250)
+        self.wait_until(LAST_CELL_DONE, timeout)
         cells = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
         outputs = {cell["id"]: cell["outputs"] for cell in cells if cell["cell_type"] == "code"}
         for shown in outputs.values():
             if any(output["output_type"] == "error" for output in shown):
                 raise CellError(as_text(shown))
         return {name: as_text(shown) for name, shown in outputs.items()}
+
+    def read(self, path):
+        """The content of a file or folder on the notebook drive, as JupyterLab gets it."""
+        get = "async (path) => (await jupyterapp.serviceManager.contents.get(path, { content: true })).content"
+        return self.page.evaluate(get, path)
 
     def in_worker(self, script):
         """Evaluate JavaScript in the kernel's worker, without running a cell."""

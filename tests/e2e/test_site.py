@@ -2,48 +2,41 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import urllib.request
 import zipfile
 
 import pytest
-from lite import CACHE, FIRST_NOTEBOOK, NOTEBOOKS, ROOT, lockfile
-from lite.build import build
+from lite import FIRST_NOTEBOOK, NOTEBOOKS, ROOT, lockfile, precompile
+from lite import build as builder
 from lite.commands import BuildError
 from lite.serve import Server, SiteHandler
 
 
-def packed_files(checkout, package):
-    folder = checkout / "lite" / "_output" / "static" / "pyodide"
-    entry = json.loads((folder / "pyodide-lock.json").read_text())["packages"][package]
-    with zipfile.ZipFile(folder / entry["file_name"]) as archive:
-        return archive.namelist()
+@pytest.fixture
+def no_python_314(tmp_path, monkeypatch):
+    """A machine whose only python3.14 is a stub that fails, as pyenv leaves, and that has no micromamba."""
+    (tmp_path / "python3.14").write_text("#!/bin/sh\nexit 127\n")
+    (tmp_path / "python3.14").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv(precompile.REQUIRE, raising=False)
+    for module in (builder, precompile):
+        monkeypatch.setattr(module, "CACHE", tmp_path / "cache")
+    monkeypatch.setattr(precompile, "CONDA", tmp_path / "cache" / "python")
 
 
-def test_build_follows_its_sources(tmp_path):
-    build()
-    checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "_output", "build", "__pycache__"))
-    shutil.copytree(CACHE, checkout / CACHE.relative_to(ROOT))
+def test_build_without_python_314_says_that_it_skipped_precompiling(no_python_314, monkeypatch, capsys):
+    monkeypatch.setattr(builder, "build", lambda: True)
+    builder.main()
+    assert re.search(r"Skipped precompiling.*python3\.14.*make compiler", capsys.readouterr().out)
 
-    def rebuild():
-        return subprocess.check_output([sys.executable, "-m", "lite.build"], cwd=checkout, text=True)
 
-    module = checkout / "playground" / "linmat" / "passing.py"
-    module.write_text("")
-    leftover = checkout / "build" / "lib" / "linmat" / "leftover.py"
-    leftover.parent.mkdir(parents=True)
-    leftover.write_text("")
-    assert "Downloading" not in rebuild()
-    assert "linmat/passing.py" in packed_files(checkout, "linmat")
-    assert "linmat/leftover.py" not in packed_files(checkout, "linmat")
-    assert "Up to date" in rebuild()
-
-    module.unlink()
-    rebuild()
-    assert "linmat/passing.py" not in packed_files(checkout, "linmat")
+@pytest.mark.parametrize("command", [builder.main, precompile.main], ids=["site", "compiler"])
+def test_required_precompiling_fails_without_python_314(no_python_314, monkeypatch, command):
+    monkeypatch.setenv(precompile.REQUIRE, "1")
+    with pytest.raises(SystemExit, match=r"LINMAT_REQUIRE_PRECOMPILE is set.*python3\.14"):
+        command()
 
 
 def test_build_names_a_dependency_that_is_not_pinned(tmp_path):
@@ -55,7 +48,7 @@ def test_build_names_a_dependency_that_is_not_pinned(tmp_path):
 
 
 def test_server_leaves_a_taken_port_and_prints_the_first_notebook():
-    build()
+    builder.build()
     with Server(SiteHandler) as taken:
         command = [sys.executable, "-m", "lite.serve", f"--port={taken.server_port}"]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
