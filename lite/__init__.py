@@ -7,4 +7,4 @@ ROOT = LITE.parent
 OUTPUT = LITE / "_output"
 CACHE = LITE / ".cache"
 NOTEBOOKS = LITE / "notebooks"
-FIRST_NOTEBOOK = "01-first-steps.ipynb"
+FIRST_NOTEBOOK = "01-start-here.ipynb"

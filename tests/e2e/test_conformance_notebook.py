@@ -1,10 +1,8 @@
 """The conformance suite inside the site's kernel, by way of its notebook."""
 
-import pytest
+from . import browser, notebooks
 
-from . import browser, servers
-
-NOTEBOOK = "02-conformance.ipynb"
+NOTEBOOK = "07-check-this-device.ipynb"
 TARGETS = ["cpu", "webgpu", "webgpu-default-limits"]
 
 
@@ -19,6 +17,7 @@ def test_suite_passes_on_every_target(playwright, chromium):
         for lab, selection in ((first, half), (second, f"not ({half})")):
             settings = {"LINMAT_REQUIRE_DEVICES": ",".join(TARGETS), "PYTEST_ADDOPTS": f"-k '{selection}'"}
             lab.run(f"import os; os.environ.update({settings})")
+            notebooks.type_in(lab, "run", "tour.sized(device, gpu=True, otherwise=False)", "True")
             lab.run_all_cells()
         summaries = [lab.results(timeout=1800)["run"] for lab in (first, second)]
 
@@ -27,36 +26,5 @@ def test_suite_passes_on_every_target(playwright, chromium):
             counts = lab.value("report.counts")
             assert all(counts[target]["passed"] > 0 for target in TARGETS)
             assert sum(sum(count.values()) for count in counts.values()) == lab.value("report.total")
+            assert lab.value("report.options") == []
             assert lab.outside_requests == []
-
-
-@pytest.fixture(scope="module")
-def awaiting(chromium):
-    with browser.visit(chromium, NOTEBOOK, prelude=servers.NO_JSPI) as lab:
-        lab.run("import os, linmat as lm; from linmat_notebooks import suite; await lm.init()")
-        yield lab
-
-
-def run_part(lab, *, within="contextlib.nullcontext()"):
-    return lab.run(
-        f"import contextlib; from unittest import mock\nwith {within}: report = suite.run('-k', 'sylvester')"
-    )
-
-
-def test_gpu_targets_skip_with_the_reason_without_jspi(awaiting):
-    summary = run_part(awaiting)
-    assert "none failed, but nothing ran on webgpu or webgpu-default-limits" in summary
-    assert "block" in summary.partition("Skipped on webgpu")[2]
-
-
-def test_required_target_that_cannot_run_fails(awaiting):
-    summary = run_part(awaiting, within="mock.patch.dict(os.environ, LINMAT_REQUIRE_DEVICES='webgpu')")
-    assert summary.startswith("**✗"), summary
-    assert awaiting.value("report.counts['webgpu']['failed']") > 0
-
-
-def test_wrong_result_is_reported(awaiting):
-    summary = run_part(awaiting, within="mock.patch.object(lm, 'fwht', lambda x, *args, **options: x)")
-    assert summary.startswith("**✗"), summary
-    assert "AssertionError" in summary
-    assert awaiting.value("report.counts['cpu']['failed']") > 0

@@ -1,21 +1,18 @@
-"""examples/minilm.py against sentence-transformers, natively and in the browser."""
+"""examples/minilm.py against sentence-transformers. The tests of notebook 5 cover the browser."""
 
-import functools
 import json
 import subprocess
 import sys
-from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
 import pytest
 from examples import minilm as example
-from huggingface_hub import hf_hub_download
 
 import linmat as lm
 
 from ..conformance.targets import SELECTED, open_target
-from . import browser, servers
+from . import notebooks
 
 REFERENCE = json.loads((Path(__file__).parent / "fixtures" / "minilm.json").read_text())
 SENTENCES, EMBEDDINGS = REFERENCE["sentences"], np.array(REFERENCE["embeddings"])
@@ -24,8 +21,7 @@ TOLERANCE = 1e-4
 
 @pytest.fixture(scope="module")
 def folder():
-    (folder,) = {Path(hf_hub_download(servers.REPOSITORY, name)).parent for name in example.FILES}
-    return folder
+    return notebooks.model_folder()
 
 
 def check(embeddings, where):
@@ -62,48 +58,16 @@ def test_no_texts_and_a_bare_string(folder):
         model.embed("one text")
 
 
+def test_input_of_a_layer(folder):
+    model = example.MiniLM(folder, "cpu")
+    assert model.input_of("encoder.layer.2.output.dense", "Two words").shape == (4, 1536)
+    for name in ("encoder.layer.6.output.dense", "encoder.layer.0.output.LayerNorm", "pooler.dense"):
+        with pytest.raises(lm.ArgumentError, match="not a linear layer"):
+            model.input_of(name, "")
+
+
 def test_the_command_prints_similarities(folder):
     command = [sys.executable, example.__file__, folder, *SENTENCES[::2], "--device", "cpu"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     shown = [[float(word) for word in line.split()[:2]] for line in lines]
     np.testing.assert_allclose(shown, EMBEDDINGS[::2] @ EMBEDDINGS[::2].T, atol=1e-3)
-
-
-class FileHandler(SimpleHTTPRequestHandler, servers.QuietHandler):
-    def end_headers(self):
-        self.send_header("Access-Control-Allow-Origin", "*")
-        super().end_headers()
-
-
-@pytest.fixture(scope="module")
-def lab(chromium, folder):
-    """A kernel without JSPI, whose working folder holds the example and the model's files."""
-    with (
-        servers.running(functools.partial(FileHandler, directory=folder)) as files,
-        browser.visit(chromium, prelude=servers.NO_JSPI) as lab,
-    ):
-        lab.run(f"""
-import os, pathlib, sys, tempfile
-from pyodide.http import pyfetch
-os.chdir(tempfile.mkdtemp())
-sys.path.insert(0, os.getcwd())
-pathlib.Path("minilm.py").write_bytes({Path(example.__file__).read_bytes()!r})
-for name in {example.FILES!r}:
-    pathlib.Path(name).write_bytes(await (await pyfetch("{files.url}/" + name)).bytes())
-import linmat as lm
-from minilm import MiniLM
-await lm.init()
-""")
-        yield lab
-
-
-@pytest.mark.parametrize("name", ["webgpu", "cpu"])
-def test_embeddings_match_the_reference_in_a_browser_that_cannot_block(lab, name):
-    lab.run(f"""
-model = MiniLM(".", {name!r})
-with lm.profile() as profile:
-    embeddings = await model.embed({SENTENCES!r}).numpy_async()
-""")
-    assert set(lab.value("[call.device.kind for call in profile.calls]")) == {name}
-    assert lab.value("profile.bytes_downloaded") == (0 if name == "cpu" else 4 * EMBEDDINGS.size)
-    check(lab.value("embeddings"), f"{name} in Chromium")

@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import nbformat
-from lite import FIRST_NOTEBOOK, NOTEBOOKS
+import pytest
+from lite import NOTEBOOKS
 
+from . import notebook_values, notebooks
 from .outputs import as_text
 
 # A process of its own, because Playwright may be running an event loop in this one.
@@ -17,10 +19,8 @@ nbformat.write(nbclient.execute(nbformat.read(sys.stdin, 4), timeout=600), sys.s
 """
 
 
-def execute(name, environment, last_cell):
-    """Run a notebook with one more cell, and return what each code cell shows, by the cell's id."""
-    notebook = nbformat.read(NOTEBOOKS / name, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell(last_cell, id="last"))
+def execute(notebook, environment):
+    """Run a notebook, and return each code cell's outputs by the cell's id."""
     done = subprocess.run(
         [sys.executable, "-c", EXECUTE],
         input=nbformat.writes(notebook),
@@ -30,27 +30,64 @@ def execute(name, environment, last_cell):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    return {cell["id"]: as_text(cell["outputs"]) for cell in json.loads(done.stdout)["cells"] if "outputs" in cell}
+    return {cell["id"]: cell["outputs"] for cell in json.loads(done.stdout)["cells"] if "outputs" in cell}
 
 
-def test_first_notebook(hub, minilm, tmp_path, user_environment):
-    shown = execute(
-        FIRST_NOTEBOOK,
-        {**user_environment, "HF_ENDPOINT": f"{hub}/whole", "XDG_CACHE_HOME": str(tmp_path)},
-        "print([array.tolist() for array in (tokens, y, x_rotated.numpy(), y_rotated)])",
-    )
-    assert re.search("on (webgpu|metal)", shown["run"])
-    minilm.check(*json.loads(shown["last"]))
+def cell(name, source, *tags):
+    return nbformat.v4.new_code_cell(source, id=name, metadata={"tags": list(tags)})
 
 
-def test_conformance_notebook(user_environment):
-    # The whole suite runs natively anyway, so a part of it is enough here.
-    shown = execute(
-        "02-conformance.ipynb",
-        {**user_environment, "PYTEST_ADDOPTS": "-k 'sylvester or awaited'"},
-        "again = suite.run(targets=['cpu'])",
-    )
-    assert shown["run"].startswith("**✓")
-    assert re.search(r"\| webgpu \| [1-9]\d* \| 0 \|", shown["run"])
-    assert shown["last"].startswith("**✓")
-    assert "| webgpu" not in shown["last"]
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    # test_minilm_example.py runs all six blocks on native WebGPU.
+    return notebooks.first_block(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def environment(user_environment, model, tmp_path_factory):
+    with notebooks.hub(model) as (endpoint, _):
+        yield {**user_environment, "HF_ENDPOINT": endpoint, "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+
+
+@pytest.mark.parametrize("name", notebooks.NAMES)
+def test_notebook(name, model, environment):
+    check, notebook = notebook_values.CHECKS[name], nbformat.read(NOTEBOOKS / name, 4)
+    dump = f"__import__('json').dumps({notebook_values.wanted(check)}, default=lambda value: value.tolist())"
+    notebook.cells += [cell("kind", "print(device.kind)"), cell("values", f"{notebook_values.FETCH}\nprint({dump})")]
+    # The whole suite runs natively anyway, and notebook 7 would run all of it again on a real GPU.
+    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": "-k awaited"})
+    assert as_text(shown["kind"]).strip() in ("webgpu", "metal")
+    check(model, *json.loads(as_text(shown["values"])))
+    assert [output for outputs in shown.values() for output in outputs if output.get("name") == "stderr"] == []
+
+
+def test_suite_can_run_again_on_other_targets(environment):
+    notebook = nbformat.read(notebooks.RELEASED / "02-conformance.ipynb", 4)
+    notebook.cells.append(cell("again", "again = suite.run(targets=['cpu'])"))
+    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": "-k awaited"})
+    first, again = as_text(shown["run"]), as_text(shown["again"])
+    assert first.startswith("**✓")
+    assert re.search(r"\| webgpu \| [1-9]\d* \| 0 \|", first)
+    assert again.startswith("**✓")
+    assert "| webgpu" not in again
+
+
+def test_wgsl_cell_reports_mistakes(environment):
+    shader = "@compute @workgroup_size(1)\nfn main() { %s }"
+    cells = [
+        cell("load", "%load_ext linmat"),
+        cell("good", "%%wgsl idle webgpu\n" + shader % ""),
+        cell("bad", "%%wgsl idle\n" + shader % "let a = b;", "raises-exception"),
+        cell("stale", "idle", "raises-exception"),
+        cell("unnamed", "%%wgsl\n" + shader % "", "raises-exception"),
+        cell("cpu", "%%wgsl idle cpu\n" + shader % "", "raises-exception"),
+    ]
+    shown = {
+        name: as_text(outputs) for name, outputs in execute(nbformat.v4.new_notebook(cells=cells), environment).items()
+    }
+    assert shown["good"].startswith("<WGSL kernel idle(*, workgroups) on ")
+    assert shown["bad"].startswith("ShaderError: idle, line 3: ")
+    assert shown["bad"].endswith("   3 | fn main() { let a = b; }\n     |                     ^\n")
+    assert "NameError" in shown["stale"]
+    assert "takes a Python name" in shown["unnamed"]
+    assert "cpu does not run WGSL" in shown["cpu"]

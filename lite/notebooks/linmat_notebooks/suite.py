@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import io
 import os
+import shlex
 import sys
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ from IPython.display import DisplayHandle
 TARGETS = ("cpu", "webgpu", "webgpu-default-limits")
 NO_TARGET = "(no device)"
 FAILURES_SHOWN = 10
+FAILURES_LISTED = 40
 
 
 @dataclass(repr=False)
@@ -31,6 +33,20 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
     exit_code: int | None = None
     log: str = ""
+    options: tuple[str, ...] = ()
+
+    def summary(self) -> str:
+        """Plain text for a bug report: the counts, and the first line of each failure's reason."""
+        lines = [f"Conformance suite{' with ' * bool(self.options)}{shlex.join(self.options)}: {self._verdict()}"]
+        for name, n in self.counts.items():
+            lines.append(f"  {name}: {n['passed']} passed, {n['failed']} failed, {n['skipped']} skipped")
+        lines += [f"  Skipped on {target} ({n}): {reason}" for (target, reason), n in self.skips.items()]
+        for test, traceback in list(self.failures.items())[:FAILURES_LISTED]:
+            reason = next((line[1:].strip() for line in traceback.splitlines() if line.startswith("E ")), "")
+            lines.append(f"  FAILED {test}: {reason or traceback.strip()[-200:]}")
+        if len(self.failures) > FAILURES_LISTED:
+            lines.append(f"  and {len(self.failures) - FAILURES_LISTED} more failures")
+        return "\n".join(lines)
 
     def _repr_markdown_(self) -> str:
         lines = [f"**{self._verdict()}**", "", "| Target | Passed | Failed | Skipped |", "|:--|--:|--:|--:|"]
@@ -116,6 +132,7 @@ def run(*options: str, targets: Sequence[str] = TARGETS) -> Report:
             del sys.modules[name]
 
     recorder = _Recorder()
+    recorder.report.options = options
     log = io.StringIO()
     arguments = [str(folder), f"--rootdir={folder}", "-p", "no:cacheprovider", "--capture=sys", "--tb=short", "-q"]
     with (

@@ -1,1 +1,28 @@
-"""What the notebooks share. The site installs this package; native Jupyter finds it beside them."""
+"""What the notebooks share. The site installs this package; native Jupyter finds it beside them.
+
+Visitors keep notebooks in their browsers, so a name that a notebook has used must go on working.
+"""
+
+from pathlib import Path
+
+from .charts import bars, grid, lines
+from .devices import label, seconds, sized, start
+from .images import pictures
+from .samples import activations, landscape, signal
+
+__all__ = [
+    "activations",
+    "bars",
+    "grid",
+    "label",
+    "landscape",
+    "lines",
+    "pictures",
+    "seconds",
+    "signal",
+    "sized",
+    "start",
+]
+
+# The site packs examples/minilm.py into this package. In a checkout it is found where it lies.
+__path__.append(str(Path(__file__).resolve().parents[3] / "examples"))

@@ -4,22 +4,42 @@ from __future__ import annotations
 
 import keyword
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ArgumentError
+from ..device import init, of_kind
+from ..errors import ArgumentError, DeviceError
 from ..ops import custom
 from ..plan.wgsl_errors import Source
 
 _CALL = "get_ipython().run_cell_magic('wgsl', "
 
 
+@dataclass(frozen=True, repr=False)
+class Uncompiled:
+    """What a cell gives where there is no WebGPU. It is false, so that a shared notebook can go on without it."""
+
+    name: str
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"{self.name} was not compiled: {self.reason}"
+
+    def __call__(self, /, *arrays: Any, **values: Any) -> None:
+        raise DeviceError(repr(self))
+
+
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext linmat` runs. It adds `%%wgsl`."""
 
-    def wgsl(line: str, cell: str) -> custom.WgslKernel:
+    def wgsl(line: str, cell: str) -> custom.WgslKernel | Uncompiled:
         """`%%wgsl NAME [DEVICE]` compiles the cell with `lm.wgsl_kernel`, and names the kernel NAME."""
         source, device = _begin(shell, line, cell)
-        return _finish(shell, custom.compile_now(source, device))
+        absent = _without_webgpu(source, device)
+        return _finish(shell, custom.compile_now(source, device) if absent is None else absent)
 
     shell.register_magic_function(wgsl, "cell")
     if sys.platform == "emscripten" and _awaited not in shell.input_transformers_post:
@@ -33,9 +53,20 @@ def _awaited(lines: list[str]) -> list[str]:
     return [f"await __import__('linmat').interop.magic.run_async(get_ipython(), {lines[0].removeprefix(_CALL)}"]
 
 
-async def run_async(shell: Any, line: str, cell: str) -> custom.WgslKernel:
+async def run_async(shell: Any, line: str, cell: str) -> custom.WgslKernel | Uncompiled:
     source, device = _begin(shell, line, cell)
-    return _finish(shell, await custom.compile_async(source, device))
+    await init()
+    absent = _without_webgpu(source, device)
+    return _finish(shell, await custom.compile_async(source, device) if absent is None else absent)
+
+
+def _without_webgpu(source: Source, device: str | None) -> Uncompiled | None:
+    try:
+        if device is None:
+            of_kind("webgpu")
+    except DeviceError as error:
+        return Uncompiled(source.name, str(error))
+    return None
 
 
 def _begin(shell: Any, line: str, cell: str) -> tuple[Source, str | None]:
@@ -48,6 +79,6 @@ def _begin(shell: Any, line: str, cell: str) -> tuple[Source, str | None]:
     return Source(words[0], "\n".join(cell.splitlines()), first_line=2), (*words, None)[1]
 
 
-def _finish(shell: Any, kernel: custom.WgslKernel) -> custom.WgslKernel:
+def _finish(shell: Any, kernel: custom.WgslKernel | Uncompiled) -> custom.WgslKernel | Uncompiled:
     shell.user_ns[kernel.name] = kernel
     return kernel

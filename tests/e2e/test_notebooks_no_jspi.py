@@ -1,0 +1,61 @@
+"""The notebooks in a browser that has WebGPU but cannot block."""
+
+import pytest
+
+from . import browser, notebooks, servers
+from .every_notebook import WithShaders
+
+
+@pytest.fixture(scope="module")
+def tab(chromium, tmp_path_factory):
+    model = notebooks.first_block(tmp_path_factory.mktemp("model"))
+    with notebooks.visit(chromium, servers.NO_JSPI, "webgpu", False, model) as tab:
+        yield tab
+
+
+class TestWithoutJspi(WithShaders):
+    pass
+
+
+def test_blocking_compile_shows_the_way(tab):
+    with pytest.raises(browser.CellError, match=r"await lm\.wgsl_kernel_async"):
+        tab.lab.run("import linmat as lm; await lm.init(); lm.wgsl_kernel('@compute fn main() {}')")
+
+
+def run_part(tab, *, within="contextlib.nullcontext()"):
+    return tab.lab.run(f"""
+import contextlib, os, linmat as lm
+from unittest import mock
+from linmat_notebooks import suite
+await lm.init()
+with {within}:
+    report = suite.run("--ignore-glob=*/test_[!h]*.py", "-k", "sylvester")
+""")
+
+
+def test_suite_skips_gpu_targets_with_the_reason(tab):
+    summary = run_part(tab)
+    assert "none failed, but nothing ran on webgpu or webgpu-default-limits" in summary
+    assert "block" in summary.partition("Skipped on webgpu")[2]
+
+
+def test_required_target_that_cannot_run_fails(tab):
+    summary = run_part(tab, within="mock.patch.dict(os.environ, LINMAT_REQUIRE_DEVICES='webgpu')")
+    assert summary.startswith("**✗"), summary
+    assert tab.value("report.counts['webgpu']['failed']") > 0
+
+
+def test_wrong_result_is_reported(tab):
+    wrong = "mock.patch.object(lm, 'fwht', lambda x, *args, **options: x)"
+    summary = run_part(tab, within=wrong)
+    assert summary.startswith("**✗"), summary
+    assert "AssertionError" in summary
+    assert tab.value("report.counts['cpu']['failed']") > 0
+
+    pasted = tab.lab.run(f"""
+from linmat_tour.checks import bug_report, quick_check
+with {wrong}:
+    print(bug_report(await quick_check(lm.devices()[0]), report.summary()))
+""")
+    assert "5 of 6 passed\n  FAILED fwht: " in pasted
+    assert "FAILED test_hadamard.py::test_identity_gives_the_sylvester_matrix[cpu-" in pasted
