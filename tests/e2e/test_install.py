@@ -46,14 +46,17 @@ def repository(tmp_path_factory):
 def test_installed_package_runs_on_cpu_and_webgpu(source, repository, tmp_path, user_environment):
     clone, venv = tmp_path / "clone", tmp_path / "venv"
     run("git", "clone", repository, clone)
+    pip = [sys.executable, "-m", "pip"]
+    # Only the folder is built in an environment of its own, which takes a fresh copy of the compiler.
     if source == "wheel":
         # This goes by way of the source archive, so it also shows that the archive is whole.
-        run(sys.executable, "-m", "build", cwd=clone)
-        (target,) = (clone / "dist").glob("*.whl")
-    else:
-        target = "." if source == "folder" else f"git+{repository.as_uri()}"
-    run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin" / "pip", "install", "--no-compile", target, cwd=clone, env=user_environment)
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=clone)
+    elif source == "git":
+        address = f"git+{repository.as_uri()}"
+        run(*pip, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir=dist", address, cwd=clone)
+    (target,) = ["."] if source == "folder" else (clone / "dist").glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(*pip, "--python", venv / "bin" / "python", "install", "--no-compile", target, cwd=clone, env=user_environment)
     clone.rename(tmp_path / "gone")
 
     # An empty PATH leaves no compiler or CUDA tool within reach.
