@@ -143,6 +143,41 @@ def test_a_changed_input_fails_the_backward_pass(place):
         y.sum().backward()
 
 
+def test_signs_from_numpy_are_those_of_the_call(place):
+    x, signs = random(4, place=place, grad=True), np.array([1.0, -1.0, -1.0, -1.0])[::-1]
+    expected = lm.torch.fwht(x * torch.tensor(signs.copy(), device=place))
+    with torch.device("meta"):
+        y = lm.torch.fwht(x, signs=signs)
+    signs *= -1
+    close(y, expected)
+    close(*(torch.autograd.grad(each, x, x) for each in (y, expected)))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+def test_a_sum_beyond_float16_has_the_slope_of_its_side(place, activation):
+    x = torch.full((8,), 100.0, dtype=torch.float16, device=place, requires_grad=True)
+    weight = torch.tensor([[-100.0] * 8, [1.0] * 8], dtype=torch.float16, device=place)
+    y = lm.torch.linear(x, weight, activation=activation)
+    assert y.tolist() == [0, 800]
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("function", [lm.torch.fwht, lambda x: lm.torch.linear(x, torch.eye(4).to(x))])
+def test_a_tangent_is_never_dropped(place, function):
+    x, forward_ad = random(4, place=place), torch.autograd.forward_ad
+
+    def inner(outer):
+        return torch.func.jvp(lambda factor: factor * function(outer), (x,), (x,))[1]
+
+    with pytest.raises(lm.ArgumentError, match="forward-mode"):
+        torch.func.jvp(inner, (x,), (x,))
+    y = function(leaf := x.clone().requires_grad_())
+    with forward_ad.dual_level():
+        close(function(x), y)
+        with pytest.raises(lm.ArgumentError, match="forward-mode"):
+            torch.autograd.grad(y, leaf, forward_ad.make_dual(x, x))
+
+
 def test_refusals(place):
     x = random(2, 4, place=place)
     for error, text, action in [
@@ -155,6 +190,9 @@ def test_refusals(place):
         (lm.ArgumentError, "element 0", lambda: lm.torch.fwht(x, signs=x[0])),
         (lm.ArgumentError, "no gradient", lambda: lm.torch.fwht(x, signs=torch.ones(4, requires_grad=True))),
         (lm.ArgumentError, "forward-mode", lambda: torch.func.jvp(lm.torch.fwht, (x,), (x,))),
+        (lm.ArgumentError, "scale", lambda: lm.torch.hadamard_transform(x, torch.ones((), requires_grad=True))),
+        (lm.ArgumentError, "block is True", lambda: lm.torch.fwht(x, block=True)),
+        (lm.DeviceError, "meta", lambda: lm.torch.fwht(x, signs=torch.ones(4, device="meta"))),
         (lm.DeviceError, "meta", lambda: lm.torch.linear(x, x.to("meta"))),
         (lm.ArgumentError, r"linmat\.torch\.fwht", lambda: lm.fwht(x.clone().requires_grad_())),
     ]:

@@ -138,6 +138,17 @@ def test_states_and_copies(place, tmp_path):
     assert other(x).equal(expected)
 
 
+def test_a_bias_that_is_not_loaded_is_reported(place):
+    biased, bare = (lm.torch.quantize(nn.Linear(64, 4, bias).to(place)) for bias in (True, False))
+    bias, states = biased.bias.clone(), (biased.state_dict(), bare.state_dict())
+    assert tuple(biased.load_state_dict(states[1], strict=False)) == (["bias"], [])
+    assert tuple(bare.load_state_dict(states[0], strict=False)) == ([], ["bias"])
+    assert biased.load_state_dict({"bias": -bias}, strict=False).unexpected_keys == ["bias"]
+    assert biased.bias.equal(bias)
+    assert bare.bias is None
+    assert bare.state_dict()["codes"].equal(states[0]["codes"])
+
+
 def test_compiles_to_one_graph_and_sees_loaded_weights(place):
     torch.compiler.reset()
     model, x = lm.torch.quantize(mlp(place), **OPTIONS[2]), inputs(3, 192, place=place, grad=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import ArgumentError, ShapeError
+from ..array import Array
+from ..errors import ArgumentError, DeviceError, ShapeError
 from ..ops import hadamard as plain
 from ..plan.view import normalize_axis
 from . import operators
@@ -74,13 +76,33 @@ def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
     return fwht(torch.nn.functional.pad(x, (0, padded - width)), scale=scale)[..., :width].contiguous()
 
 
-def _apply(name: str, x: Tensor, signs: Any, base: Any, *settings: Any) -> Tensor:
+def _apply(
+    name: str, x: Tensor, signs: Any, base: Any, axis: int, norm: str, scale: Any, order: str, block: int | None
+) -> Tensor:
     operators.check(name, x=x)
-    constants = [None if given is None else torch.as_tensor(given) for given in (signs, base)]
-    for constant in constants:
-        if constant is not None and constant.requires_grad:
-            raise ArgumentError(f"{name}: signs and base are ±1 and have no gradient. Pass them with .detach().")
-    return _operator(x, *constants, *settings, name == "ifwht", False)
+    # The operator's schema would turn a tensor into its value, and True into 1.
+    if isinstance(scale, Tensor):
+        operators.refuse_tangent(name, scale)
+        if scale.requires_grad:
+            raise ArgumentError(f"{name}: scale is a constant and has no gradient. Multiply the result by it instead.")
+    if isinstance(axis, bool) or isinstance(block, bool):
+        raise ArgumentError(f"{name}: axis is {axis} and block is {block}, but neither may be True or False.")
+    constants = _constant(name, signs, x), _constant(name, base, x)
+    return _operator(x, *constants, axis, norm, scale, order, block, name == "ifwht", False)
+
+
+def _constant(name: str, given: Any, x: Tensor) -> Tensor | None:
+    if given is None:
+        return None
+    if not isinstance(given, Tensor):
+        # A copy, because autograd would not notice a change to the caller's array before the backward pass.
+        return torch.as_tensor(given.copy() if isinstance(given, np.ndarray | Array) else given, device="cpu")
+    if given.requires_grad:
+        raise ArgumentError(f"{name}: signs and base are ±1 and have no gradient. Pass them with .detach().")
+    # PyTorch would skip the work, and return memory that was never written.
+    if given.is_meta and not x.is_meta:
+        raise DeviceError(f"{name}: x is on {x.device} but signs or base is on meta, and has no values. Load it first.")
+    return given
 
 
 def _empty(x: Tensor, *_: Any) -> Tensor:
@@ -129,6 +151,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    operators.refuse_tangent("fwht", grad)
     return _operator(grad, *ctx.saved_tensors, *ctx.settings, not ctx.adjoint), *[None] * 9
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..errors import ArgumentError, DeviceError, DTypeError
 
@@ -35,9 +36,16 @@ def check(function: str, **tensors: Tensor | None) -> None:
             place = tensor.device
         elif tensor.device != place:
             raise DeviceError(f"{function}: x is on {place} but {name} is on {tensor.device}. Move one with .to().")
-        # PyTorch would pass a custom operator the values alone, and call the derivative zero.
-        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ArgumentError(f"{function} has no forward-mode derivative. Use backward() or torch.autograd.grad.")
+        refuse_tangent(function, tensor)
+
+
+def refuse_tangent(function: str, tensor: Tensor) -> None:
+    """PyTorch would pass a custom operator the values alone, and call the forward-mode derivative zero."""
+    if forward_ad._current_level < 0:
+        return
+    # Where torch.func's transforms nest, the tangents of the outer ones cannot be seen from here.
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(f"{function} has no forward-mode derivative. Use backward() or torch.autograd.grad.")
 
 
 def autocast(tensor: Tensor | None) -> Any:

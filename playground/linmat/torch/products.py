@@ -10,6 +10,8 @@ from torch import Tensor
 from ..ops import products as plain
 from . import operators
 
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
 
 def linear(
     x: Tensor,
@@ -60,6 +62,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    operators.refuse_tangent("linear", grad)
     x, weight, bias = ctx.saved_tensors
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
 
@@ -88,6 +91,8 @@ def _through(activation: str, grad: Tensor, z: Tensor) -> Tensor:
     """`grad` times the activation's slope at `z`, by operations that have derivatives themselves."""
     if activation == "relu":
         return torch.ops.aten.threshold_backward(grad, z, 0)
+    if z.dtype is torch.float16:  # The forward pass kept z in float32. At an infinity, these slopes would be NaN.
+        z = z.clamp(-_LARGEST_HALF, _LARGEST_HALF)
     if activation == "silu":
         wide = z.to(torch.promote_types(z.dtype, torch.float32))
         gate = wide.sigmoid()

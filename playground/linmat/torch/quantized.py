@@ -111,12 +111,18 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        """The saved layer's options replace this one's. Its shape must be the same."""
+        """The saved layer's options replace this one's. Its shape must be the same, and it keeps a bias or none."""
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         if "codes" not in saved:
             missing += [prefix + key for key in self._saved() if key not in saved]
-            unexpected += [prefix + key for key in saved if key != "bias"]
+            unexpected += [prefix + key for key in saved]
             return
+        if self.shift is None and "bias" in saved:
+            unexpected.append(prefix + "bias")
+            del saved["bias"]
+        elif self.shift is not None and "bias" not in saved and saved["codes"].shape[:1] == self.shift.shape:
+            missing.append(prefix + "bias")
+            saved["bias"] = self.shift
         try:
             layer = layers.QuantizedLinear.from_state_dict({key: saved[key].cpu() for key in saved}, device="cpu")
             if (layer.in_features, layer.out_features) != (self.in_features, self.out_features):
