@@ -133,6 +133,12 @@ def test_rows_of_unknown_number():
         lm.fwht(picked, axis=0)
 
 
+def test_a_broadcast_residual_with_empty_chunks():
+    x, weight, residual = random(6, 8), random(5, 8), random(1, 5)
+    lazy = lm.linear(da.from_array(x, 4), weight, residual=da.from_array(residual, ((0, 1, 0), (5,))))
+    check(lazy, x @ weight.T + residual)
+
+
 def test_errors_come_at_the_call_and_nothing_is_computed():
     x = never_computed((4, 6))
     assert lm.Linear(6, 2)(x).shape == (4, 2)

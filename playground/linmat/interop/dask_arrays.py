@@ -70,6 +70,8 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
             given = values[slot]
             if role == "residual" and given is not None:
                 residual = _as_dask(given, kinds[slot], dtypes.operands[slot])
+                # Dask cannot broadcast an axis of length 1 that has empty chunks, as filtering leaves them.
+                residual = residual.rechunk({i: -1 for i, n in enumerate(residual.shape) if n == 1})
                 lazy[slot] = da.broadcast_to(residual, shape).rechunk(chunks), index
             elif role == "weight" and host.is_dask(given):
                 lazy[slot] = given.rechunk({1: -1}), (_OUTPUTS, axis)
