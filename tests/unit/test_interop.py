@@ -89,3 +89,14 @@ def test_pytorch_in_gives_pytorch_out(dtype):
         loss.backward()
     with pytest.raises(lm.ArgumentError, match=r"linmat\.torch"):
         lm.fwht(x.requires_grad_(), device="cpu")
+
+
+@pytest.mark.parametrize("layer", [lm.Linear, lm.QuantizedLinear])
+def test_a_subclass_of_a_layer_may_have_any_metaclass(layer):
+    class Registering(type):
+        pass
+
+    class Mine(layer, metaclass=Registering):
+        pass
+
+    assert type(Mine.from_weights(np.ones((2, 64)), device="cpu")) is Mine

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -16,7 +16,9 @@ from ..ops import options
 from ..plan.operation import Operation
 
 
-class Layer(ABC):
+class Layer:
+    """Not an `ABC`, whose metaclass would clash with that of a user's subclass."""
+
     def _settle(self, asked: DeviceLike, home: Device | None, dtype: DType) -> None:
         """Picks the device: the one that was `asked` for, else the `home` of the weights, else the default."""
         device = home if asked is None and home is not None else chosen(asked)
