@@ -102,7 +102,9 @@ def test_memory_grows_as_the_work_does(device, rng, monkeypatch):
         lm.Linear.from_weights(w, w[:, 0], activation="relu", device=device),
         lm.QuantizedLinear.from_weights(w, rotate=True, activation_bits=8, device=device),
     )
-    for function in (*layers, lm.fwht, lm.softmax, lambda x: x.astype("bfloat16")):
+    functions = (lm.softmax, lambda x: x.astype("bfloat16"), lambda x: lm.fwht(x, block=64), *layers, lm.fwht)
+    # The shaders of the last two take seconds to compile in software.
+    for function in functions[: -2 if device.is_software else None]:
         inputs = [
             lm.asarray(np.ones((rows, 192), np.float32), device=device)
             for rows in ((30, 300) if device.is_software else (400, 4000))
@@ -118,7 +120,7 @@ def stretched(x, shape):
 @pytest.mark.parametrize("device", [*ONE_OF_EACH, *(name for name in SELECTED if name == "cpu-numpy")], indirect=True)
 def test_broadcast_operands_are_not_expanded(device, rng, monkeypatch):
     row, w = integers(rng, 1, 512), integers(rng, 3, 512)
-    tall = stretched(lm.asarray(row, "float16", device), (512, 512))
+    tall = stretched(lm.asarray(row, "float32" if device.is_software else "float16", device), (512, 512))
     weight, wide = lm.asarray(w, device=device), np.broadcast_to(row, (512, 512))
     repeated, layer = np.tile(row @ w.T, (512, 1)), lm.Linear.from_weights(w, device=device)
     for function, expected in [

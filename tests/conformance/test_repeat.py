@@ -49,7 +49,7 @@ WORK = {
     "matmul small": ((5,), matmul(7, 5)),
     "matmul batched": ((5,), plain(63, lambda x: x.reshape(-1, 9, 7) @ x.reshape(-1, 7, 9))),
     "4 bits": ((3, 67), quantized(101, group_size=None)),
-    "8 bits rotated": ((3, 67), quantized(192, bits=8, rotate=True, activation_bits=8)),
+    "8 bits rotated": ((3, 67), quantized(192, bits=8, rotate=64, activation_bits=8)),
     "fwht short": ((67,), plain(2, lm.fwht)),
     "fwht sequency": ((5,), plain(64, lambda x: lm.fwht(x, order="sequency"))),
     "fwht columns": ((37,), plain(64, lambda x: lm.fwht(x.T.copy(), 0).T)),
