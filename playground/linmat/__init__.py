@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, which keeps `import linmat` quick.
-_SUBMODULES = ("bench", "display", "torch")
+_SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
     "DynamicExecutor": ".layers.dynamic",
     "Executor": ".layers.executor",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from . import progress as bars
 from . import recording
 from .backends.protocol import Choice, Tunable, Tuned, without_suspending
-from .device import Device, DeviceLike, best, chosen
+from .device import Device, DeviceLike, best, chosen, init
 from .errors import DeviceError
 from .ops import options
 from .ops.prepared import prepare
@@ -37,6 +37,9 @@ def tune(device: DeviceLike = None, *, progress: bool = True, forget: bool = Fal
     """Times the candidate kernels on a WebGPU or Metal device, uses the fastest from now on, and remembers them.
 
     `forget=True` returns to the defaults instead. The CPU and CUDA have nothing to tune, and give an empty result.
+
+    >>> lm.tune("cpu")
+    cpu uses its default kernels.
     """
     place = chosen(device) or best()
     if not place.backend.can_block():
@@ -46,6 +49,7 @@ def tune(device: DeviceLike = None, *, progress: bool = True, forget: bool = Fal
 
 async def tune_async(device: DeviceLike = None, *, progress: bool = True, forget: bool = False) -> TuneResult:
     """`tune` for browsers that cannot block."""
+    await init()
     return await _tune(chosen(device) or best(), progress, forget, block=False)
 
 
