@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.ops.custom import ShaderError, wgsl_kernel
+from linmat import ShaderError, wgsl_kernel
+from linmat.backends.webgpu.driver import F16
 
 from .checks import assert_exact, guarded, integers, placed
 from .targets import retargeted
@@ -98,7 +99,7 @@ def test_two_outputs_may_share_a_buffer_but_not_overlap(webgpu):
     both = lm.asarray(a, device=webgpu)
     with pytest.raises(lm.ArgumentError, match="first and second overlap"):
         swap(both[:8], both[4:12], workgroups=1)
-    with pytest.raises(lm.ShapeError, match="whole elements of 8"):
+    with pytest.raises(lm.ShapeError, match="a multiple of 8"):
         swap(both[:7], both[64:72], workgroups=1)
     swap(both[:8], both[64:72], workgroups=1)
     a[:8], a[64:72] = a[64:72].copy(), -a[:8]
@@ -115,6 +116,35 @@ def test_ids_and_the_bits_of_half_types_can_be_read(webgpu):
     writer = compiled(LOOKUP.replace("<storage> ids", "<storage, read_write> ids"), webgpu)
     with pytest.raises(lm.DTypeError, match="ids is read_write"):
         writer(ids, pairs, sums, scale=1, workgroups=2)
+
+
+def test_f16_works_where_the_device_has_it(webgpu):
+    source = """enable f16;
+    @group(0) @binding(0) var<storage, read_write> x: array<f16>;
+    var<workgroup> all_of_the_default_limit: array<vec4h, 2048>;
+    @compute @workgroup_size(1) fn main(@builtin(workgroup_id) id: vec3u) { x[id.x] *= 2; }"""
+    if F16 not in webgpu.backend.driver.features:
+        with pytest.raises(ShaderError, match=r"line 1: .*f16"):
+            compiled(source, webgpu)
+        return
+    x = lm.asarray([1, 2, 3, 4], "float16", webgpu)
+    with pytest.raises(lm.ShapeError, match="a multiple of 4"):
+        compiled(source, webgpu)(x[:3], workgroups=3)
+    compiled(source, webgpu)(x, workgroups=3)
+    assert_exact(x, [2, 4, 6, 4])
+
+
+def test_it_outlives_a_lost_device(webgpu):
+    device = lm.Device(webgpu._adapter, "doomed")
+    kernel, old = wgsl_kernel(AXPY, device=device), lm.empty(2, device=device)
+    device.backend.driver.destroy()
+    with pytest.raises(lm.DeviceLostError):
+        old.numpy()
+    with pytest.raises(lm.DeviceLostError):
+        kernel(old, old, **PLAIN)
+    x, y = (lm.asarray([1, 2], "float32", device) for _ in range(2))
+    kernel(x, y, **PLAIN)
+    assert_exact(y, [5, 4])
 
 
 def test_what_was_known_of_written_signs_is_forgotten(axpy):
@@ -183,7 +213,7 @@ SHARED = "\nvar<workgroup> big: array<array<vec4f, 1 << 10>, 64>; fn touch() { b
     [
         ("id.x + 64", "idd.x + 64", 8, "idd", "idd"),
         ("  let i = id.x", "\t/* é */ let i = idd.x", 8, None, "idd"),
-        ("y[i] += p.a", "x[i] += p.a", 9, "x[i]", ""),
+        ("y[i] += p.a", "x[i] += p.a", 9, None, ""),
         ("f32(p.shift)", "p.shift", 9, None, ""),
         ("}\n}\n", "}\n", 9, None, ""),
         ("(64)", "(64, 64)", 6, "@workgroup_size", "workgroup"),

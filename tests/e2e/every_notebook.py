@@ -40,6 +40,19 @@ def assert_pictures(tab, cell, images):
         assert np.corrcoef(np.ravel(drawn), np.ravel(image))[0, 1] > 0.98
 
 
+def break_and_change_the_shader(tab):
+    report = tab.edit("shader", "id.x & id.y", "id.x & idd.y").splitlines()
+    # The editor shows %%wgsl as line 1.
+    assert report[0].startswith("ShaderError: paint, line 6: ")
+    assert report[1][report[2].index("^") :].startswith("idd.y")
+    assert not tab.value("'paint' in globals()")
+
+    tab.edit("shader", "1 - 2 * f32(countOneBits(id.x & idd.y) % 2)", "f32(id.x ^ id.y)")
+    tab.rerun("picture")
+    assert_pictures(tab, "picture", [np.arange(128)[:, None] ^ np.arange(128)])
+    assert tab.value("await y.numpy_async()") == [[0, 4, 3, 0], [0, 13, 9, 5]]
+
+
 class EveryNotebook:
     @pytest.fixture(autouse=True)
     def stays_on_this_machine(self, tab):
@@ -55,6 +68,8 @@ class EveryNotebook:
         assert_lines(tab, "rotation", tab.value("token, rotated"))
         assert_pictures(tab, "picture", [sylvester(128)])
         assert ("no WebGPU" in tab.text("picture")) == (tab.kind == "cpu")
+        if tab.kind != "cpu":
+            break_and_change_the_shader(tab)
 
     def test_how_fast(self, tab):
         run_and_check(tab, "02-how-fast.ipynb")
@@ -103,20 +118,6 @@ class EveryNotebook:
         assert f"JSPI: {tab.can_block}" in summary
         ran_on_webgpu = tab.kind == "webgpu" and tab.can_block
         assert ("webgpu: 1 passed, 0 failed" in summary) == ran_on_webgpu
-        assert ("Skipped on webgpu" in summary) != ran_on_webgpu
-
-
-class WithShaders(EveryNotebook):
-    def test_visitor_changes_a_shader_breaks_it_and_mends_it(self, tab):
-        tab.run("01-start-here.ipynb")
-        report = tab.edit("shader", "id.x & id.y", "id.x & idd.y").splitlines()
-        # The editor shows %%wgsl as line 1.
-        assert report[0].startswith("ShaderError: paint, line 6: ")
-        assert report[1][report[2].index("^") :].startswith("idd.y")
-        assert not tab.value("'paint' in globals()")
-
-        tab.edit("shader", "1 - 2 * f32(countOneBits(id.x & idd.y) % 2)", "f32(id.x ^ id.y)")
-        tab.rerun("picture")
-        assert_pictures(tab, "picture", [np.arange(128)[:, None] ^ np.arange(128)])
-        assert tab.value("await y.numpy_async()") == [[0, 4, 3, 0], [0, 13, 9, 5]]
-        tab.edit("shader", "= f32(id.x ^ id.y);\n  //", "= 1 - 2 * f32(countOneBits(id.x & id.y) % 2);\n  //")
+        if not ran_on_webgpu:
+            assert "none failed, but nothing ran on webgpu or webgpu-default-limits" in summary
+            assert ("no WebGPU" if tab.kind == "cpu" else "block") in summary.partition("Skipped on webgpu")[2]

@@ -30,8 +30,6 @@ OPEN = """async (path) => {
     await jupyterapp.commands.execute("notebook:clear-all-cell-outputs");
 }"""
 
-HAS_KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-
 SAVE = """([path, content]) =>
     jupyterapp.serviceManager.contents.save(path, { type: "notebook", format: "json", content })"""
 
@@ -133,8 +131,11 @@ class Tab:
     endpoint: str
     downloads: list
 
-    def open(self, name, content=None):
+    def reset(self):
         self.lab.run(f"%unload_ext linmat\n%reset -f\n__import__('os').environ['HF_ENDPOINT'] = {self.endpoint!r}")
+
+    def open(self, name, content=None):
+        self.reset()
         if content:
             self.lab.page.evaluate(SAVE, [name, content])
         self.lab.page.evaluate(OPEN, name)

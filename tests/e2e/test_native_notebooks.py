@@ -1,15 +1,18 @@
 """The same notebooks in native Jupyter."""
 
+import ast
 import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 from lite import NOTEBOOKS
 
 from . import notebook_values, notebooks
+from .every_notebook import ONE_FILE
 from .outputs import as_text
 
 # A process of its own, because Playwright may be running an event loop in this one.
@@ -46,7 +49,10 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def environment(user_environment, model, tmp_path_factory):
     with notebooks.hub(model) as (endpoint, _):
-        yield {**user_environment, "HF_ENDPOINT": endpoint, "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+        # The model gets an empty cache, but Mesa keeps the one that holds the other tests' compiled shaders.
+        shaders = user_environment.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+        cache = str(tmp_path_factory.mktemp("cache"))
+        yield {"MESA_SHADER_CACHE_DIR": shaders, **user_environment, "HF_ENDPOINT": endpoint, "XDG_CACHE_HOME": cache}
 
 
 @pytest.mark.parametrize("name", notebooks.NAMES)
@@ -55,16 +61,26 @@ def test_notebook(name, model, environment):
     dump = f"__import__('json').dumps({notebook_values.wanted(check)}, default=lambda value: value.tolist())"
     notebook.cells += [cell("kind", "print(device.kind)"), cell("values", f"{notebook_values.FETCH}\nprint({dump})")]
     # The whole suite runs natively anyway, and notebook 7 would run all of it again on a real GPU.
-    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": "-k awaited"})
+    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": f"{ONE_FILE} -k awaited"})
     assert as_text(shown["kind"]).strip() in ("webgpu", "metal")
     check(model, *json.loads(as_text(shown["values"])))
     assert [output for outputs in shown.values() for output in outputs if output.get("name") == "stderr"] == []
 
 
+@pytest.mark.parametrize("name", notebooks.NAMES)
+def test_cells_that_import_hold_no_magic(name):
+    # The browser's kernel would fetch no package for such a cell. A kernel that ran another notebook would hide that.
+    cells = [each.source for each in nbformat.read(NOTEBOOKS / name, 4).cells if each.cell_type == "code"]
+    importing = [source for source in cells if re.search(r"^(import|from) ", source, re.MULTILINE)]
+    assert importing
+    for source in importing:
+        ast.parse(source)
+
+
 def test_suite_can_run_again_on_other_targets(environment):
     notebook = nbformat.read(notebooks.RELEASED / "02-conformance.ipynb", 4)
     notebook.cells.append(cell("again", "again = suite.run(targets=['cpu'])"))
-    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": "-k awaited"})
+    shown = execute(notebook, {**environment, "PYTEST_ADDOPTS": f"{ONE_FILE} -k awaited"})
     first, again = as_text(shown["run"]), as_text(shown["again"])
     assert first.startswith("**✓")
     assert re.search(r"\| webgpu \| [1-9]\d* \| 0 \|", first)

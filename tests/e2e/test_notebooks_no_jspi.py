@@ -3,7 +3,7 @@
 import pytest
 
 from . import browser, notebooks, servers
-from .every_notebook import WithShaders
+from .every_notebook import EveryNotebook
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +13,7 @@ def tab(chromium, tmp_path_factory):
         yield tab
 
 
-class TestWithoutJspi(WithShaders):
+class TestWithoutJspi(EveryNotebook):
     pass
 
 
@@ -22,21 +22,15 @@ def test_blocking_compile_shows_the_way(tab):
         tab.lab.run("import linmat as lm; await lm.init(); lm.wgsl_kernel('@compute fn main() {}')")
 
 
-def run_part(tab, *, within="contextlib.nullcontext()"):
+def run_part(tab, within):
     return tab.lab.run(f"""
-import contextlib, os, linmat as lm
+import os, linmat as lm
 from unittest import mock
 from linmat_notebooks import suite
 await lm.init()
 with {within}:
-    report = suite.run("--ignore-glob=*/test_[!h]*.py", "-k", "sylvester")
+    report = suite.run("--ignore-glob=*/test_[!h]*.py", "-k", "half_input")
 """)
-
-
-def test_suite_skips_gpu_targets_with_the_reason(tab):
-    summary = run_part(tab)
-    assert "none failed, but nothing ran on webgpu or webgpu-default-limits" in summary
-    assert "block" in summary.partition("Skipped on webgpu")[2]
 
 
 def test_required_target_that_cannot_run_fails(tab):
@@ -58,4 +52,4 @@ with {wrong}:
     print(bug_report(await quick_check(lm.devices()[0]), report.summary()))
 """)
     assert "5 of 6 passed\n  FAILED fwht: " in pasted
-    assert "FAILED test_hadamard.py::test_identity_gives_the_sylvester_matrix[cpu-" in pasted
+    assert "FAILED test_hadamard.py::test_half_input_is_left_alone[cpu" in pasted

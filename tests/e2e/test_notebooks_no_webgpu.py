@@ -47,12 +47,13 @@ def test_second_notebook_of_the_last_release_still_runs(tab):
 
 
 def test_embeddings_match_sentence_transformers(tab):
-    tab.run(SEARCH)
+    tab.reset()
+    tab.lab.run("from linmat_tour.model import load_minilm; model = await load_minilm('cpu')")
     test_minilm_example.check(tab.value(f"model.embed({test_minilm_example.SENTENCES!r}).numpy()"), "cpu in Chromium")
 
 
 def test_download_shows_progress_and_is_kept_for_the_next_visit(tab):
-    tab.open(SEARCH)
+    tab.reset()
     tab.lab.run(FORGET)
     tab.downloads.clear()
     tab.run(SEARCH)
@@ -63,8 +64,8 @@ def test_download_shows_progress_and_is_kept_for_the_next_visit(tab):
     tab.lab.page.evaluate("caches.open('older')")
     with tab.lab.page.context.new_page() as page:
         page.goto(f"{tab.lab.page.url.partition('?')[0]}?workspace=later&path={SEARCH}")
-        page.wait_for_function(notebooks.HAS_KERNEL, timeout=browser.HANG * 1000)
         later = dataclasses.replace(tab, lab=browser.Lab(page, tab.lab.outside_requests))
+        later.lab.wait_for_kernel()
         assert "model.safetensors: kept in this browser" in run_and_check(later, SEARCH)["model"]
         assert not later.value("__import__('pyodide.ffi').ffi.can_run_sync()")
     tab.lab.page.evaluate("caches.delete('older')")
@@ -73,7 +74,7 @@ def test_download_shows_progress_and_is_kept_for_the_next_visit(tab):
 
 def test_offline_visitor_is_told_what_to_do(tab):
     offline = dataclasses.replace(tab, endpoint=f"{tab.endpoint}/missing")
-    offline.open(SEARCH)
+    offline.reset()
     tab.lab.run(FORGET)
     with pytest.raises(browser.CellError, match=r"^ModelError: could not download .*404\n.*Upload button"):
         offline.run(SEARCH)

@@ -3,7 +3,7 @@
 import pytest
 
 from . import notebooks
-from .every_notebook import WithShaders
+from .every_notebook import EveryNotebook
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def tab(chromium):
         yield tab
 
 
-class TestWithWebGpu(WithShaders):
+class TestWithWebGpu(EveryNotebook):
     pass
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import array, profiling, recording
 from ..device import Device, DeviceLike, chosen, init, resolve
-from ..dtypes import float32, int32
+from ..dtypes import float16, float32, int32
 from ..errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..plan import wgsl
 from ..plan.wgsl_errors import ShaderError, Source
@@ -150,7 +150,7 @@ class WgslKernel:
         if x.device is not self.device:
             raise DeviceError(f"{what} is on {x.device}, but the kernel is on {self.device}. Move it with .to(device).")
         require_alive(x._storage)
-        needed = {"f32": float32, "i32": int32, "u32": x.dtype}[binding.scalar]
+        needed = {"f32": float32, "f16": float16, "i32": int32, "u32": x.dtype}[binding.scalar]
         if x.dtype is not needed:
             raise DTypeError(
                 f"{what} is {x.dtype} but its {binding.scalar} needs {needed}. u32 gives any array's bits."
@@ -160,8 +160,8 @@ class WgslKernel:
             raise DTypeError(f"{what} is read_write, but int32 Arrays hold ids, which no kernel writes. Use float32.")
         if binding.written and x._storage.readonly:
             raise ArgumentError(f"{what} is read_write, but the Array is read-only.")
-        if x.nbytes % (4 * binding.lanes):
-            raise ShapeError(f"{what} has {x.nbytes} bytes, which do not make whole elements of {4 * binding.lanes}.")
+        if x.nbytes % binding.unit:
+            raise ShapeError(f"{what} has {x.nbytes} bytes, but its binding needs a multiple of {binding.unit}.")
         return x
 
     def _value(self, name: str, kind: str, value: Any) -> bytes:

@@ -14,6 +14,7 @@ from .wgsl_errors import ShaderError, Source, read_report
 
 SCALARS = ("f32", "i32", "u32")
 
+_SUFFIXES = {"f": "f32", "i": "i32", "u": "u32", "h": "f16"}
 _MAX_NESTING = 8
 _WORKGROUP = re.compile(r"\bvar\s*<\s*workgroup[\s,]*>\s*\w+\s*:([^;{}]*);")
 _COMMENT_MARK = re.compile(r"//|/\*|\*/|\n")
@@ -23,7 +24,8 @@ _RESOURCE = re.compile(
     r"\s*(?P<name>\w+)\s*:\s*(?P<type>[^;{}@]*?)\s*(?P<end>;|(?=[{}@]|\bvar\b|\bfn\b|\Z))"
 )
 _ELEMENT = re.compile(
-    r"array<(?:(?P<scalar>[fiu]32)|atomic<(?P<atomic>[iu]32)>|vec(?P<lanes>[24])(?:<(?P<long>[fiu]32)>|(?P<short>[fiu]))),?>"
+    r"array<(?:(?P<scalar>[fiu]32|f16)|atomic<(?P<atomic>[iu]32)>"
+    r"|vec(?P<lanes>[24])(?:<(?P<long>[fiu]32|f16)>|(?P<short>[fiuh]))),?>"
 )
 
 
@@ -32,6 +34,11 @@ class Binding(NamedTuple):
     scalar: str
     lanes: int
     written: bool
+
+    @property
+    def unit(self) -> int:
+        """The bytes that an array must be a multiple of: whole elements, and whole 32-bit words."""
+        return max(self.lanes * (2 if self.scalar == "f16" else 4), 4)
 
 
 @dataclass(frozen=True)
@@ -75,12 +82,13 @@ def _size(bare: str, kind: str, depth: int = 0) -> str:
             length = f"({default})".join(re.split(rf"\b{name}\b", length))
         return f"{_size(bare, element, depth + 1)} * f32({' '.join(length.split())})"
     if shape := re.fullmatch(r"(?:vec|mat([234])x)([234])(?:[fiuh]|\s*<.*>)", kind):
-        return f"{int(shape[1] or 1) * (8 if shape[2] == '2' else 16)}.0"
+        lane = 2 if "f16" in kind or kind.endswith("h") else 4
+        return f"{int(shape[1] or 1) * (2 if shape[2] == '2' else 4) * lane}.0"
     if alias := re.search(rf"\balias\s+{re.escape(kind)}\s*=([^;]*);", bare):
         return _size(bare, alias[1], depth + 1)
     if members := _members(bare, kind):
         return f"({' + '.join(_size(bare, member, depth + 1) for member in members.values())})"
-    return "4.0"
+    return "2.0" if kind == "f16" else "4.0"
 
 
 def _split(text: str) -> list[str]:
@@ -150,9 +158,9 @@ def parse(source: Source) -> Shader:
         kind = "".join(found["type"].split())
         if found["space"] == "storage":
             if not (element := _ELEMENT.fullmatch(kind)):
-                wanted = "array<T> with no length, where T is f32, i32, u32, an atomic, or a vec2 or vec4 of them"
+                wanted = "array<T> with no length, where T is f32, f16, i32, u32, an atomic, or a vec2 or vec4 of them"
                 raise refuse(found.start("type"), f"{found['name']} is {kind} but must be {wanted}.")
-            scalar = element["scalar"] or element["atomic"] or element["long"] or f"{element['short']}32"
+            scalar = element["scalar"] or element["atomic"] or element["long"] or _SUFFIXES[element["short"]]
             arrays.append(Binding(found["name"], scalar, int(element["lanes"] or 1), found["access"] == "read_write"))
         elif params:
             raise refuse(found.start("var"), "a kernel takes one uniform. Put all the values into one struct.")
