@@ -3,7 +3,7 @@
 import pytest
 
 FOLDERS = ("e2e", "conformance", "integration", "unit")
-LONGEST = ("conformance", "device", "install", "notebook")
+LONGEST = ("conformance", "install", "notebooks")
 
 
 @pytest.hookimpl(trylast=True)

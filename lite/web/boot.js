@@ -54,7 +54,6 @@ async function followOldAddress() {
   const address = new URL(location);
   const path = address.searchParams.get("path");
   if (!SUCCESSORS.has(path) || (await isStored(path))) return;
-  if (!(await fetch(new URL(`files/${SUCCESSORS.get(path)}`, root), { method: "HEAD" })).ok) return;
   address.searchParams.set("path", SUCCESSORS.get(path));
   history.replaceState(null, "", address);
 }

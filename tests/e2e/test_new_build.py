@@ -1,6 +1,7 @@
 """A visitor keeps their work, and gets the new site, when it is built again."""
 
 import base64
+import contextlib
 import json
 import shutil
 import subprocess
@@ -81,18 +82,44 @@ def test_edit_survives_a_new_build_that_a_caching_host_does_not_hide(chromium, c
         assert sum("/numpy-" in name for name in host.sent) == 1
 
 
-def test_what_version_0_1_0_stored_opens_whole(chromium):
+@pytest.fixture
+def old_storage():
+    """That storage, and its list of files."""
     stored = json.loads(OLD_STORAGE.read_text(encoding="utf-8"))
     (files,) = (store["records"] for store in stored["indexedDB"][0]["stores"] if store["name"] == "files")
-    name, notebook = files[0]["key"], files[0]["value"]["content"]
-    written = ["".join(cell["source"]) for cell in notebook["cells"]]
-    assert any("# Größe: my own line" in source for source in written)
+    return stored, files
 
+
+@contextlib.contextmanager
+def returning(chromium, notebook, stored):
+    """Open a notebook's address in a browser that holds `stored`. Without its loader, the kernel costs nothing."""
     with servers.site(host=servers.Host(replaced={servers.LOADER: None})) as site:
-        state = {"cookies": [], "origins": [{"origin": site.removesuffix("/linmat"), **stored}]}
-        with browser.visitor(chromium, storage_state=state) as lab:
-            lab.page.goto(notebook_url(site, name))
-            assert lab.wait_for_notebook() == name == "01-first-steps.ipynb"
-            assert lab.page.evaluate(SOURCES) == written
-            assert base64.b64decode(lab.read("mine.bin")) == bytes(range(256))
-            assert FIRST_NOTEBOOK in [file["name"] for file in lab.read("")]
+        origins = [{"origin": site.removesuffix("/linmat"), **stored}] if stored else []
+        with browser.visitor(chromium, storage_state={"cookies": [], "origins": origins}) as lab:
+            lab.page.goto(notebook_url(site, notebook))
+            yield lab
+
+
+def test_what_version_0_1_0_stored_opens_whole(chromium, old_storage):
+    stored, files = old_storage
+    written = [cell["source"] for cell in files[0]["value"]["content"]["cells"]]
+    assert any("# Größe: my own line" in source for source in written)
+    with returning(chromium, "01-first-steps.ipynb", stored) as lab:
+        assert lab.wait_for_notebook() == "01-first-steps.ipynb"
+        assert lab.page.evaluate(SOURCES) == written
+        assert base64.b64decode(lab.read("mine.bin")) == bytes(range(256))
+        assert FIRST_NOTEBOOK in [file["name"] for file in lab.read("")]
+
+
+def test_former_notebook_that_was_never_saved_gives_way_to_its_successor(chromium, old_storage):
+    # The stored layout still has it open.
+    stored, files = old_storage
+    files.clear()
+    with returning(chromium, "01-first-steps.ipynb", stored) as lab:
+        assert lab.wait_for_notebook() == FIRST_NOTEBOOK
+        assert lab.page.locator(".jp-Dialog").count() == 0
+
+
+def test_former_address_leads_a_new_visitor_to_its_successor(chromium):
+    with returning(chromium, "02-conformance.ipynb", None) as lab:
+        assert lab.wait_for_notebook() == "07-check-this-device.ipynb"
