@@ -26,7 +26,9 @@ def interrupted(function, at):
         if event == "call" and ours and frame.f_code.co_name not in UNGUARDED and next(places) == at:
             raise KeyboardInterrupt
 
-    usual = sys.gettrace()
+    usual, report = sys.gettrace(), sys.unraisablehook
+    # pytest keeps an interrupt that a finaliser swallowed, and with it the arrays of every frame below.
+    sys.unraisablehook = lambda _: None
     sys.settrace(deliver)
     try:
         function()
@@ -34,10 +36,10 @@ def interrupted(function, at):
         return True
     finally:
         sys.settrace(usual)
+        sys.unraisablehook = report
     return next(places) > at
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", ["layer", "transform", "capture"])
 @pytest.mark.parametrize("device", [name for name in SELECTED if name in ("cpu", "cuda")], indirect=True)
 def test_work_after_an_interrupt_is_right(device, rng, kind):

@@ -45,6 +45,7 @@ def chosen(m, k, n, batch=1, dtype="float32", features=EVERYTHING, family="nvidi
         ((1, 4096, 16384, 1, "float32", frozenset()), ("matvec_128x1x1", 1)),
         ((1, 131072, 1), ("matvec_128x1x1s", 16)),
         ((16, 4096, 16384), ("matvec_16x8x1w", 1)),
+        ((16, 4096, 10000), ("matvec_128x1x1", 1)),
         ((16, 4096, 768), ("matvec_128x1x1", 1)),
         ((16, 4096, 16384, 1, "float16"), ("matrices_16x64x128_16x32", 1)),
         ((4096, 4096, 4096, 1, "float16"), ("matrices_128x128x32_32x64", 1)),

@@ -13,5 +13,5 @@ def command(*code):
 def output_of(*code, **variables):
     """The words that the code prints. It must end well, and write nothing to stderr."""
     done = subprocess.run(command(*code), env=os.environ | variables, capture_output=True, text=True, timeout=240)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), f"exit status {done.returncode}\n{done.stderr}"
     return done.stdout.split()

@@ -53,12 +53,18 @@ def _for_few_rows(spec: Gemm, target: Target, halves: bool) -> Product:
         choices = [table.across, tuning.SHORTER_MATVECS[-1]]
     if halves and m > 4:
         choices.insert(0, tuning.FLAT_MATRICES)
-    for i, variant in enumerate(choices[:-1]):
-        # Wide workgroups read a less often, but a narrow product has too few of them.
-        too_few = 2 * tile_count(variant, spec.out.shape) < table.busy and reach(variant, m)[2] > 32
-        if target.offers(variant) and k >= reach(variant, m)[1] and not (too_few and i + 2 < len(choices)):
+    for variant in choices[:-1]:
+        if target.offers(variant) and k >= reach(variant, m)[1] and _fills_enough(variant, spec, target):
             return variant
     return choices[-1]
+
+
+def _fills_enough(variant: Product, spec: Gemm, target: Target) -> bool:
+    """The widest workgroups read a less often, but few of them fit at once, so they need about a whole wave."""
+    count, busy = tile_count(variant, spec.out.shape), target.tuning.busy
+    if isinstance(variant, Matrices):
+        return 2 * count >= busy
+    return not (isinstance(variant, Matvec) and variant.width > 1) or count >= 0.8 * ceil_div(count, busy) * busy
 
 
 def _used(variant: Product, spec: Gemm) -> float:

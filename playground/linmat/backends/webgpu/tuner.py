@@ -30,7 +30,7 @@ class Contest(NamedTuple):
 
 
 def _matvecs(m: int, transposed: bool = True) -> list[Problem]:
-    return [Problem(m, 4096, n, transposed=transposed) for n in (64, 1024, 8192)]
+    return [Problem(m, 2048, n, transposed=transposed) for n in (128, 2048, 16384)]
 
 
 def _squares(*sizes: int, dtype: str = "float32") -> list[Problem]:
