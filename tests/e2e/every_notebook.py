@@ -1,5 +1,7 @@
 """The tests that each kind of browser gets. A test file supplies the `tab`, so that one page serves all its tests."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -117,7 +119,7 @@ class EveryNotebook:
         assert tab.value("device.description") in summary
         assert f"JSPI: {tab.can_block}" in summary
         ran_on_webgpu = tab.kind == "webgpu" and tab.can_block
-        assert ("webgpu: 1 passed, 0 failed" in summary) == ran_on_webgpu
+        assert bool(re.search(r"webgpu: [1-9]\d* passed, 0 failed", summary)) == ran_on_webgpu
         if not ran_on_webgpu:
             assert "none failed, but nothing ran on webgpu or webgpu-default-limits" in summary
             assert ("no WebGPU" if tab.kind == "cpu" else "block") in summary.partition("Skipped on webgpu")[2]

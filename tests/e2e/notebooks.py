@@ -132,7 +132,7 @@ class Tab:
     downloads: list
 
     def reset(self):
-        self.lab.run(f"%unload_ext linmat\n%reset -f\n__import__('os').environ['HF_ENDPOINT'] = {self.endpoint!r}")
+        self.lab.run(f"%reset -f\n__import__('os').environ['HF_ENDPOINT'] = {self.endpoint!r}")
 
     def open(self, name, content=None):
         self.reset()

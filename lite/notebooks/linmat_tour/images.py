@@ -27,11 +27,10 @@ class Pictures:
         return str(self.markup)
 
 
-def pictures(
-    images: Mapping[str, ArrayLike], *, limits: tuple[float, float] | None = None, width: int = 240
-) -> Pictures:
+def pictures(images: Mapping[str, ArrayLike], *, limits: tuple[float, float] | None = None) -> Pictures:
     """Each matrix above its caption. `limits` are the values of the darkest and the lightest colour."""
-    figures = []
+    # Three fit side by side on a laptop.
+    figures, width = [], 256 if len(images) < 3 else 224
     for caption, image in images.items():
         values = np.nan_to_num(np.asarray(image, np.float32)).astype(np.float64)
         low, high = limits or (values.min(), values.max())
