@@ -11,10 +11,14 @@ from cuda.bindings import driver
 
 from ..protocol import Launch
 from .blas_plan import BlasCall
-from .context import Context
+from .context import Context, Event
 from .launcher import Launcher
 from .memory import Buffer
 from .streams import Stream, Streams
+
+# Driver 580 can crash in a graph launch that waits for room in the queue while an earlier kernel faults. So the host
+# stays at most twice this many replays ahead, and waits on an event instead, which reports the fault.
+_REPLAYS_PER_MARK = 16
 
 
 def _destroy(context: Context, executable: Any) -> None:
@@ -29,7 +33,9 @@ class Graph:
         self._context = context
         self._streams = streams
         self._blocks = list({buffer.block: None for _, buffers in steps for buffer in buffers if buffer is not None})
+        self._replays = 0
         with context:
+            self._mark = Event(context)
             # The legacy default stream cannot be captured, so the graph is recorded on a stream of its own.
             handle = context.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             try:
@@ -78,4 +84,8 @@ class Graph:
             for block in self._blocks:
                 if block.stream is not stream:
                     stream.take(block)
+            self._replays += 1
+            if self._replays % _REPLAYS_PER_MARK == 0:
+                self._context.call(driver.cuEventSynchronize, self._mark.handle)
+                self._context.call(driver.cuEventRecord, self._mark.handle, stream.handle)
             self._context.call(driver.cuGraphLaunch, self._executable, stream.handle)
