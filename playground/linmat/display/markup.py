@@ -21,6 +21,10 @@ class Html(str):
     def _repr_html_(self) -> str:
         return str(self)
 
+    def __repr__(self) -> str:
+        # A notebook saves this beside the markup.
+        return f"<{len(self):,} characters of HTML>"
+
 
 def escaped(content: object) -> str:
     # Jupyter would typeset what lies between two dollar signs, unless they are in different elements.
