@@ -54,6 +54,7 @@ fn locate(flat: u32) -> Place {
 }
 
 // An axis of the grid holds only 65,535 workgroups, so they are folded into rows. The last row may have spare ones.
+// Long work comes as several dispatches, each told where its workgroups start.
 fn group_index(id: vec3u) -> u32 {
-  return id.y * p.grid_width + id.x;
+  return ${"p.first_group + " * ("first_group" in dict(PARAMS))}id.y * p.grid_width + id.x;
 }

@@ -6,11 +6,7 @@
 
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let run = group_index(id) * ${THREADS}u + thread;
-  if (run >= p.runs) { return; }
-  let at = locate(run / p.runs_per_row);
-  let col = (run % p.runs_per_row) * 4u;
-  let last = p.cols - 1u - col;
+#include "run.wgsl"
 
 #for name in INPUTS
 #if name in OPERANDS

@@ -4,14 +4,9 @@
 
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let run = group_index(id) * ${THREADS}u + thread;
-  if (run >= p.runs) { return; }
-  var at = locate(run / p.runs_per_row);
+#include "run.wgsl"
   let row = ids_data[at.ids] - p.first_row;
   if (row >= p.rows) { return; }
   at.${TABLE} += row * p.${TABLE}_row;
-
-  let col = (run % p.runs_per_row) * 4u;
-  let last = p.cols - 1u - col;
   out_store(at.out + col * p.out_col, p.out_col, last, x_load(at.x + col * p.x_col, p.x_col, last));
 }

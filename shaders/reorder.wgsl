@@ -3,10 +3,7 @@
 
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let run = group_index(id) * ${THREADS}u + thread;
-  if (run >= p.runs) { return; }
-  let at = locate(run / p.runs_per_row);
-  let col = (run % p.runs_per_row) * 4u;
+#include "run.wgsl"
 
   let rank = col + vec4u(0u, 1u, 2u, 3u);
   // Dyadic order is natural order with the index bits reversed. Sequency order goes through the Gray code first.

@@ -1,11 +1,14 @@
 """Work past 65,535 workgroups or the binding limit: at the real sizes, and under tiny limits that cut every way."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import backend, lower_quantized
+from linmat.backends.webgpu.kernel import Kernel
 
 from .checks import assert_exact, guarded, integers, placed, product, transform, walsh
 from .targets import retargeted
@@ -44,6 +47,12 @@ def test_weight_past_the_binding_limit(device):
     assert_exact(y, np.full((1, 50257), 768))
 
 
+def test_layer_with_a_weight_past_the_binding_limit(shader_gpu):
+    j = np.arange(50257, dtype=np.float32)
+    layer = lm.Linear.from_weights(np.broadcast_to(j[:, None] % 1021, (50257, 768)), j, device=shader_gpu)
+    assert_exact(layer(np.ones((1, 768), np.float32)), [768 * (j % 1021) + j])
+
+
 def test_longest_promised_row(device):
     n, spikes = 1 << 24, {5: 1, 0xABCDEF: 2, 0x800400: -4}
     x = lm.zeros(n, device=device)
@@ -63,6 +72,40 @@ def test_array_past_the_buffer_limit_is_refused(webgpu):
     tall = np.broadcast_to(np.float32(1), (math.isqrt(limit), 1))
     with pytest.raises(lm.OutOfMemoryError, match="buffer limit"):
         lm.matmul(tall, tall.T, device=webgpu)
+
+
+def test_what_can_never_run_is_refused_before_anything_is_compiled(webgpu):
+    def ones(*shape):
+        return np.broadcast_to(np.float32(1), shape)
+
+    limit = webgpu.backend.driver.limits.buffer_bytes
+    layer = lm.QuantizedLinear.from_weights(np.ones((1, 1024)), activation_bits=8, device=webgpu)
+    with mock.patch.object(webgpu.backend.driver, "create_pipeline", None):
+        with pytest.raises(lm.OutOfMemoryError, match="dispatches, which is past the limit of 16,384"):
+            lm.matmul(ones(1024, 1 << 28), ones(1 << 28, 1024), device=webgpu)
+        if limit < 1 << 36:
+            with pytest.raises(lm.OutOfMemoryError, match=r"working memory .* buffer limit"):
+                layer(ones(limit // 1000, 1024))
+        hurried = webgpu.backend.target.tuning._replace(submit_work=1 << 20)
+        with retargeted(webgpu, table=hurried), pytest.raises(lm.OutOfMemoryError, match="limit of 4,096"):
+            lm.softmax(ones(4097), device=webgpu)
+        with (
+            mock.patch.object(lower_quantized, "_MAX_GROUP", 32),
+            pytest.raises(lm.OutOfMemoryError, match="limit of 32"),
+        ):
+            layer(ones(3, 1024))
+
+
+@pytest.mark.parametrize(("params", "groups"), [({"runs": 1 << 32}, 1), ({}, 65535**2 + 1)])
+def test_counts_never_wrap_around(params, groups):
+    with pytest.raises(lm.OutOfMemoryError, match="32-bit limit"):
+        Kernel("any", "any.wgsl", {}, {}, (), (), params, groups)
+
+
+def test_an_upload_goes_in_pieces(webgpu, rng):
+    x = integers(rng, 1001).astype(np.float16)
+    with mock.patch.object(backend, "_UPLOAD_BYTES_IN_FLIGHT", 512):
+        assert_exact(lm.asarray(x, device=webgpu), x)
 
 
 @pytest.fixture

@@ -213,3 +213,229 @@ def test_lost_device_raises_and_a_new_one_opens(lab):
         return results
 
     assert lab.call(in_kernel) == [[5, -1, -2, 0]] * 2
+
+
+def test_device_lost_during_a_read_or_tuning_raises(lab):
+    async def in_kernel():
+        import asyncio
+        from unittest import mock
+
+        import js
+
+        from linmat.backends.webgpu import trials, tuner
+
+        y = lm.fwht(lm.asarray([4, 3, 2, 1], device="webgpu"))
+        js.probe.holdNextMap()
+        read = asyncio.ensure_future(y.numpy_async())
+        await js.probe.mapStarted
+        js.probe.device.destroy()
+        js.probe.releaseMap()
+        with pytest.raises(lm.DeviceLostError):
+            await read
+
+        await lm.init()
+        check = trials.Trial.check
+        with (
+            mock.patch.object(tuner, "CONTESTS", {"one_row": tuner.Contest("", [trials.Problem(1, 8, 8)])}),
+            mock.patch.object(trials.Trial, "check", lambda *args: (js.probe.device.destroy(), check(*args))[1]),
+            pytest.raises(lm.DeviceLostError),
+        ):
+            await lm.tune_async("webgpu", progress=False)
+        await lm.init()
+        return await lm.asarray([1, 2], device="webgpu").numpy_async()
+
+    assert lab.call(in_kernel) == [1, 2]
+
+
+@contextlib.contextmanager
+def replaced(lab, owner, name, wrapper):
+    """Changes a method in the kernel's worker. `wrapper` is JavaScript, from the usual method to the new one."""
+    lab.in_worker(f"globalThis.usual = {owner}.prototype.{name}; {owner}.prototype.{name} = ({wrapper})(usual); 0")
+    try:
+        yield
+    finally:
+        lab.in_worker(f"{owner}.prototype.{name} = usual; 0")
+
+
+# A buffer with no usage is as invalid as one that found no memory, and WebGPU reports both in the same late way.
+REFUSING = """(create) => function ({ size, usage }) {
+    return create.call(this, { size, usage: size >= probe.refusedFrom ? 0 : usage });
+}"""
+
+
+def test_failed_allocations_are_typed_errors(lab):
+    async def in_kernel():
+        import js
+        from pyodide.ffi import can_run_sync
+
+        data = np.arange(2**23 + 2**18, dtype="float32")
+        kept = lm.asarray(data, device="webgpu")
+        lm.empty_cache("webgpu")
+        js.probe.refusedFrom = 2**24
+        with pytest.raises(lm.OutOfMemoryError, match="to read through"):
+            await kept.numpy_async()
+        assert await kept[-1:].numpy_async() == data[-1]
+        # WebAssembly's heap could never hold this, so it is refused before the GPU is asked.
+        with pytest.raises(lm.OutOfMemoryError, match="limit"):
+            await lm.empty(2**30, device="webgpu").numpy_async()
+
+        with pytest.raises(lm.OutOfMemoryError if can_run_sync() else lm.DeviceLostError):
+            await lm.asarray(data, device="webgpu")[:1].numpy_async()
+        js.probe.refusedFrom = np.inf
+        if can_run_sync():
+            np.testing.assert_array_equal(kept.numpy(), data)
+        await lm.init()
+        return await lm.asarray([1, 2], device="webgpu").numpy_async()
+
+    with replaced(lab, "GPUDevice", "createBuffer", REFUSING):
+        assert lab.call(in_kernel) == [1, 2]
+
+
+def test_a_shader_that_does_not_compile(lab):
+    async def in_kernel():
+        from unittest import mock
+
+        from pyodide.ffi import can_run_sync
+
+        from linmat.backends.webgpu import kernel, tuning
+
+        x = lm.asarray([2, 4], device="webgpu")
+        before = x.device.backend
+        assert before.target.features
+        variant = kernel.Kernel.variant
+        with (
+            mock.patch.object(kernel.Kernel, "variant", lambda self: {**variant(self), "THREADS": "nonsense"}),
+            pytest.raises(lm.DeviceError, match="compiling a shader"),
+        ):
+            await (x / 2).numpy_async()
+        assert before.lost != can_run_sync()
+        if before.lost:
+            with mock.patch.dict(tuning.FAMILIES, portable=tuning.FAMILIES["nvidia"]):
+                await lm.init()
+            assert x.device.backend.target[1:3] == (tuning.PORTABLE, frozenset())
+            x = lm.asarray([2, 4], device="webgpu")
+        return await (x / 2).numpy_async()
+
+    assert lab.call(in_kernel) == [1, 2]
+
+
+def test_ctrl_c_neither_loses_nor_repeats_earlier_work(lab):
+    async def in_kernel():
+        import itertools
+        import sys
+
+        from linmat.backends import webgpu
+
+        x, count = lm.asarray([1, 2, 3, 4], device="webgpu"), lm.zeros(4, device="webgpu")
+        backend = x.device.backend
+
+        def work():
+            y = lm.asarray([4, 3, 2, 1], device="webgpu") + x
+            backend.flush()
+            lm.empty_cache("webgpu")
+            return y.numpy() if backend.can_block() else y
+
+        def interrupted(at):
+            places = itertools.count()
+
+            def deliver(frame, event, _):
+                ours = frame.f_globals.get("__package__") == webgpu.__name__
+                if event in ("call", "c_return") and ours and frame.f_code.co_name != "__del__" and next(places) == at:
+                    raise KeyboardInterrupt
+
+            sys.setprofile(deliver)
+            try:
+                work()
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            return next(places) > at
+
+        work()
+        for at in itertools.count():
+            count += x
+            if not interrupted(at):
+                break
+            assert (await (lm.asarray(work(), device="webgpu") + count).numpy_async())[0] == 5 + at + 1
+        return at
+
+    assert lab.call(in_kernel) > 30
+
+
+def test_firefox_is_kept_looking_for_a_finished_read(blocking):
+    async def in_kernel():
+        import asyncio
+
+        import js
+
+        js.probe.holdNextMap()
+        read = asyncio.ensure_future(lm.asarray([1, 2], device="webgpu").numpy_async())
+        await js.probe.mapStarted
+        js.probe.nudges = 0
+        while js.probe.nudges < 3:
+            await asyncio.sleep(0.01)
+        js.probe.releaseMap()
+        values, nudges = await read, js.probe.nudges
+        await asyncio.sleep(0.05)
+        return values, js.probe.nudges - nudges
+
+    counting = "(submit) => function (commands) { probe.nudges++; submit.call(this, commands); }"
+    blocking.in_worker("Object.defineProperty(navigator, 'userAgent', { value: 'Firefox', configurable: true }); 0")
+    try:
+        with replaced(blocking, "GPUQueue", "submit", counting):
+            assert blocking.call(in_kernel) == [[1, 2], 0]
+    finally:
+        blocking.in_worker("delete navigator.userAgent")
+
+
+async def tune_one_row():
+    """One small race, whose times are made up once the kernels have passed their check."""
+    from unittest import mock
+
+    from linmat.backends.webgpu import trials, tuner, tuning
+
+    winner, real = tuning.SHORTER_MATVECS[1], trials.Trial.seconds
+
+    async def seconds(self, target, duration):
+        assert await real(self, target, 1e-3) > 0
+        return 1.0 if target.forced == winner else 2.0
+
+    with (
+        mock.patch.object(tuner, "CONTESTS", {"one_row": tuner.Contest("one row", [trials.Problem(1, 64, 8)])}),
+        mock.patch.dict(tuning.CANDIDATES, one_row=(winner,)),
+        mock.patch.object(trials.Trial, "seconds", seconds),
+    ):
+        result = await lm.tune_async("webgpu", progress=False)
+    return result.choices[0].kernel, result.remembered
+
+
+async def kernel_for_one_row():
+    await lm.init()
+    x = lm.asarray(np.ones((8, 2048), "float32"), device="webgpu")
+    with lm.profile() as profile:
+        assert (await lm.linear(x[:1], x).numpy_async() == 2048).all()
+    return profile.calls[0].kernel
+
+
+FORGET = "await lm.tune_async('webgpu', forget=True)"
+
+
+def test_tuning_serves_this_visit_where_storage_is_refused(blocking):
+    refusing = "() => () => { throw new DOMException('refused', 'SecurityError'); }"
+    with replaced(blocking, "IDBFactory", "open", refusing):
+        assert blocking.call(tune_one_row) == ["matvec_32x8x1", False]
+        assert blocking.call(kernel_for_one_row) == "matvec_32x8x1"
+        blocking.run("from linmat.backends.webgpu import browser as driver; import json")
+        assert blocking.value("json.loads(await driver._helper().describe())['notes']") == ""
+        blocking.run(FORGET)
+
+
+def test_tuning_without_jspi_outlasts_a_reload(awaiting):
+    assert awaiting.call(tune_one_row) == ["matvec_32x8x1", True]
+    awaiting.page.reload()
+    awaiting.wait_for_kernel()
+    assert awaiting.value("'tune_one_row' in globals()") is False
+    assert awaiting.call(kernel_for_one_row) == "matvec_32x8x1"
+    awaiting.run(FORGET)
+    assert awaiting.call(kernel_for_one_row) == "matvec_128x1x1"

@@ -52,6 +52,7 @@ def test_pool_reuses_and_gives_way():
     kept = pool.take(1001)
     assert kept.handle is first
     pool.take(256), pool.take(512)
+    pool.trim(everything=True)
     others = [pool.take(4096), pool.take(4096)]
     assert memory.live == {first, *(buffer.handle for buffer in others)}
     with pytest.raises(lm.OutOfMemoryError):

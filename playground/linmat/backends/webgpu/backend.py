@@ -5,33 +5,33 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ...dtypes import NDArray
-from ...errors import DeviceError, DeviceLostError
+from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
 from ..protocol import Launch, Steps, Timer, Tuned
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, winners
+from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, pacing, winners
 from .driver import Batch, CompileError, Driver, Handle, Notes
 from .kernel import Kernel, window
 from .pipelines import Pipelines
 from .pool import Pool, PooledBuffer
 from .target import Target
-from .timing import Stopwatch
+from .timing import STAMP_BYTES, Stopwatch
 from .tuning import Tuning
 
 # A batch is submitted once it holds this much, so that the GPU works while the host goes on.
 _BATCH_DISPATCHES = 128
 _BATCH_WORK = 1 << 35
-# A GPU does about this many operations in the time that it moves a byte.
-_WORK_PER_BYTE = 16
 
 # Drivers keep a copy of written data until the GPU has taken it, so uploads wait after this many bytes.
 _UPLOAD_BYTES_IN_FLIGHT = 128 << 20
+
+T = TypeVar("T")
 
 
 def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -56,10 +56,6 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_elementwise.elementwise(spec, target)
 
 
-def _kernels(spec: Spec, target: Target, scratch: Scratch) -> list[Kernel]:
-    return [replace(kernel, offered=target.features) for kernel in lower(spec, target, scratch)]
-
-
 class WebGpuBackend:
     host_memory = False
 
@@ -74,8 +70,9 @@ class WebGpuBackend:
         self._batch: Batch = []
         self._work = 0
         self._uploaded = 0
-        # While this is set, the batch is being timed or recorded, and must stay in one piece.
-        self._held = False
+        # While a call is timed, its dispatches are submitted together, unless they would take too long.
+        self._stopwatch: Stopwatch | None = None
+        self._recorded: list[tuple[Batch, int]] | None = None
         self._flush_loop: asyncio.AbstractEventLoop | None = None
         self._marker = self.pool.take(4)
 
@@ -94,7 +91,19 @@ class WebGpuBackend:
         with self._lock:
             if self.driver.failure is not None:
                 self._check()
-            return self.pool.take(nbytes)
+            try:
+                return self.pool.take(nbytes)
+            except OutOfMemoryError:
+                self.pool.require_room(nbytes)
+            return self._with_more_room(lambda: self.pool.take(nbytes))
+
+    def _with_more_room(self, retry: Callable[[], T]) -> T:
+        self.pool.trim(everything=True)
+        # A destroyed buffer keeps its memory until the work that uses it is done.
+        if self.can_block():
+            self.flush()
+            self.driver.read(self._marker.handle, 0, np.empty(4, np.uint8))
+        return retry()
 
     def write(self, buffer: PooledBuffer, data: NDArray, offset: int = 0) -> None:
         flat = data.reshape(-1).view(np.uint8)
@@ -103,21 +112,27 @@ class WebGpuBackend:
             self._check()
             # writeBuffer runs ahead of dispatches that are encoded but not yet submitted.
             self._flush_if_used(buffer.handle)
-            if whole:
-                self.driver.write(buffer.handle, offset, flat[:whole])
+            # A driver that has no room for its copy of the data loses the device, so that copy is kept small.
+            for start in range(0, whole, _UPLOAD_BYTES_IN_FLIGHT):
+                piece = flat[start : min(start + _UPLOAD_BYTES_IN_FLIGHT, whole)]
+                self.driver.write(buffer.handle, offset + start, piece)
+                self._uploaded += piece.size
+                if self._uploaded >= _UPLOAD_BYTES_IN_FLIGHT and self.can_block():
+                    self.synchronize()
             if whole < flat.size:
                 self.driver.write(buffer.handle, offset + whole, np.resize(flat[whole:], 4))
-            self._uploaded += flat.size
-            if self._uploaded > _UPLOAD_BYTES_IN_FLIGHT and self.can_block():
-                self.synchronize()
 
     def freeze(self, buffer: PooledBuffer) -> PooledBuffer:
         return buffer
 
     def read(self, buffer: PooledBuffer, offset: int, into: NDArray) -> None:
+        flat = into.reshape(-1).view(np.uint8)
         with self._lock:
             self._before_read()
-            self.driver.read(buffer.handle, offset, into.reshape(-1).view(np.uint8))
+            try:
+                self.driver.read(buffer.handle, offset, flat)
+            except OutOfMemoryError:
+                self._with_more_room(lambda: self.driver.read(buffer.handle, offset, flat))
 
     async def read_async(self, buffer: PooledBuffer, offset: int, into: NDArray) -> None:
         with self._lock:
@@ -127,6 +142,8 @@ class WebGpuBackend:
 
     def _before_read(self) -> None:
         self._check()
+        # Nothing reads in a timed block, so this ends only one that Ctrl-C left open.
+        self._stopwatch = None
         self.flush()
         self.pool.trim()
         self._uploaded = 0
@@ -145,15 +162,25 @@ class WebGpuBackend:
     def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
         target = self.target
         try:
-            return self._launch(_kernels(spec, target, scratch), target)
+            return self._launch(self.plan(spec, target, scratch), target)
         except CompileError:
             if target.forced is not None or target == target.portable():
                 raise
-        return self._launch(_kernels(spec, target.portable(), scratch), target.portable())
+        return self._launch(self.plan(spec, target.portable(), scratch), target.portable())
+
+    def plan(self, spec: Spec, target: Target, scratch: Scratch) -> list[Kernel]:
+        """The dispatches of a spec. What can never fit is refused before they are all made, or any is compiled."""
+        kernels: list[Kernel] = []
+        for kernel in lower(spec, target, scratch):
+            largest = max((size for size in scratch.slots if isinstance(size, int)), default=0)
+            self.pool.require_room(largest, "working memory")
+            kernels += pacing.pieces(replace(kernel, offered=target.features), target)
+            pacing.require_dispatches(len(kernels))
+        return kernels
 
     async def prepare_exactly(self, spec: Spec, target: Target, scratch: Scratch, block: bool) -> Launch:
         """`prepare` for another target, with no fallback. A shader that fails spares the device in any browser."""
-        kernels = _kernels(spec, target, scratch)
+        kernels = self.plan(spec, target, scratch)
         if not block:
             for kernel in kernels:
                 await self._pipelines.check(kernel)
@@ -168,11 +195,13 @@ class WebGpuBackend:
         with self._lock:
             self._check()
             steps = [(self._dispatch(each, target), [view.slot for view in each.views.values()]) for each in kernels]
-        moved = sum(window(view)[1] for kernel in kernels for view in kernel.views.values())
-        work = sum(kernel.flops for kernel in kernels) + _WORK_PER_BYTE * moved
+        submits = pacing.submits(
+            (([step], kernel.work) for step, kernel in zip(steps, kernels, strict=True)), target.tuning.submit_work
+        )
 
         def run(buffers: Sequence[PooledBuffer]) -> None:
-            self._queue([(each, tuple([buffers[slot].handle for slot in slots])) for each, slots in steps], work)
+            for part, work in submits:
+                self._queue([(each, tuple([buffers[slot].handle for slot in slots])) for each, slots in part], work)
 
         return Launch("+".join(dict.fromkeys(kernel.name for kernel in kernels)), run)
 
@@ -180,28 +209,37 @@ class WebGpuBackend:
         with self._lock:
             if self.driver.failure is not None:
                 self._check()
+            if self._recorded is not None:
+                self._recorded.append((batch, work))
+                return
+            if self._work + work > self.target.tuning.submit_work:
+                self.flush()
             if not self._batch:
                 self._flush_soon()
             self._batch += batch
             self._work += work
-            if (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES) and not self._held:
+            if (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES) and self._stopwatch is None:
                 self.flush()
 
     def fuses_base(self, spec: Hadamard) -> bool:
         return lower_base.fits(spec, self.target)
 
     def capture(self, steps: Sequence[tuple[Launch, Sequence[PooledBuffer]]]) -> Launch:
+        recorded: list[tuple[Batch, int]] = []
         with self._lock:
-            self.flush()
-            self._held = True
             try:
+                self._recorded = recorded
                 for launch, buffers in steps:
                     launch.run(buffers)
-                batch, work = self._batch.copy(), self._work
             finally:
-                self._batch.clear()
-                self._work, self._held = 0, False
-        return Launch("batch", lambda _: self._queue(batch, work))
+                self._recorded = None
+        submits = pacing.submits(recorded, self.target.tuning.submit_work)
+
+        def run(_: Sequence[PooledBuffer]) -> None:
+            for batch, work in submits:
+                self._queue(batch, work)
+
+        return Launch("batch", run)
 
     def _dispatch(self, kernel: Kernel, target: Target) -> Any:
         pipeline = self._pipelines.get(kernel)
@@ -209,12 +247,11 @@ class WebGpuBackend:
         windows = [window(view) for view in kernel.views.values()]
         return self.driver.create_dispatch(pipeline, kernel.packed_uniforms(grid[0]), windows, grid)
 
-    def flush(self, timestamps: Handle | None = None) -> None:
+    def flush(self) -> None:
         """Submits the open batch."""
         with self._lock:
             if self._batch:
-                # The driver empties the batch as it submits: after Ctrl-C, work is neither lost nor run twice.
-                self.driver.submit(self._batch, timestamps)
+                self.driver.submit(self._batch, self._stopwatch.next_submit() if self._stopwatch else None)
                 self._work = 0
 
     def _flush_if_used(self, handle: Handle) -> None:
@@ -225,8 +262,8 @@ class WebGpuBackend:
         """Submits when the event loop next has its turn, which in a notebook is when the cell ends or awaits."""
         loop = asyncio._get_running_loop()
         if loop is not None and loop is not self._flush_loop:
-            self._flush_loop = loop
             loop.call_soon(self._flush_from_loop)
+            self._flush_loop = loop
 
     def _flush_from_loop(self) -> None:
         self._flush_loop = None
@@ -241,13 +278,13 @@ class WebGpuBackend:
             yield lambda: None
             return
         with self._lock:
-            stamps = self.allocate(16)
+            stopwatch = Stopwatch(self, self.allocate(STAMP_BYTES), self.driver.tick_ns)
+            self._stopwatch = None
             self.flush()
-            stopwatch = Stopwatch(self, stamps, self.driver.tick_ns)
-            self._held = True
             try:
+                self._stopwatch = stopwatch
                 yield stopwatch
+                self.flush()
             finally:
-                self._held = False
-            self.flush(stamps.handle)
+                self._stopwatch = None
             stopwatch.stop()

@@ -6,6 +6,7 @@
   const MAX_KEPT_STAGING = 64 << 20;
   const MAX_UNSENT_BYTES = 8 << 20;
   const STORAGE_PATIENCE_MS = 3000;
+  const NO_ROOM = "no room: ";
   const MATRICES = "chromium-experimental-subgroup-matrix";
   const WANTED_FEATURES = ["timestamp-query", "shader-f16", "subgroups", MATRICES];
 
@@ -178,7 +179,7 @@
     }
 
     // `batch` is 32-bit ids: `length` of them for the dispatches, and then the objects that Python has dropped.
-    submit(batch, length, timestampsId) {
+    submit(batch, length, timestampsId, timestampsOffset) {
       const words = withBytes(batch, (bytes) => new Uint32Array(bytes.slice().buffer));
       this.run(() => {
         const descriptor = {};
@@ -197,7 +198,8 @@
           at += 1 + dispatch.windows.length;
         }
         pass.end();
-        if (timestampsId) encoder.resolveQuerySet(this.queries, 0, 2, this.objects.get(timestampsId), 0);
+        const stamps = this.objects.get(timestampsId);
+        if (stamps) encoder.resolveQuerySet(this.queries, 0, 2, stamps, timestampsOffset);
         this.device.queue.submit([encoder.finish()]);
       });
       for (const id of words.subarray(length)) this.release(id);
@@ -207,26 +209,42 @@
     async startRead(id, sourceId, offset, size, room) {
       let staging = this.staging;
       this.staging = null;
-      this.run(() => {
-        if (!staging || staging.size < size) {
-          staging?.destroy();
-          staging = this.device.createBuffer({ size: room, usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
-        }
-        this.objects.set(id, staging);
+      let refusal = "";
+      if (!staging || staging.size < size) {
+        staging?.destroy();
+        staging = null;
+        const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
+        refusal = this.attempt(() => (staging = this.device.createBuffer({ size: room, usage })), NO_ROOM);
+      }
+      this.objects.set(id, staging);
+      // The copy must keep its place in the queue, so it cannot wait to hear whether there was room.
+      let mapped = "";
+      const copied = this.attempt(() => {
         const encoder = this.device.createCommandEncoder();
         encoder.copyBufferToBuffer(this.objects.get(sourceId), offset, staging, 0, size);
         this.device.queue.submit([encoder.finish()]);
-      });
+        mapped = this.map(staging, size);
+      }, "a read failed: ");
       const verdicts = Promise.all(this.verdicts);
+      const [noRoom, notCopied, notMapped] = await Promise.all([refusal, copied, mapped, verdicts]);
+      if (noRoom) return this.failure ?? noRoom;
+      // A read that Python gave up on was released, which is no fault of the device.
+      if (notCopied || (notMapped && this.objects.has(id))) this.fail(notCopied || notMapped);
+      return this.failure ?? "";
+    }
+
+    // Promises a failure, or "".
+    async map(staging, size) {
+      // Firefox looks for finished work at each submit, and otherwise only every 100 ms.
+      const nudging = /Firefox/.test(navigator.userAgent) && setInterval(() => this.device.queue.submit([]), 1);
       try {
         await staging.mapAsync(GPUMapMode.READ, 0, size);
-        await verdicts;
+        return "";
       } catch (error) {
-        await verdicts;
-        // A read that Python gave up on was released, which is no fault of the device.
-        if (this.objects.has(id) || !staging) this.fail(`a read failed: ${error.message}`);
+        return `a read failed: ${error.message}`;
+      } finally {
+        if (nudging) clearInterval(nudging);
       }
-      return this.failure ?? "";
     }
 
     finishRead(id, size, skip, into) {

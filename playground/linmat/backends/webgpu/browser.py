@@ -17,10 +17,13 @@ from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import CANNOT_BLOCK
 from ..sizes import size_class
-from .driver import LIMIT_NAMES, Batch, CompileError, Driver, Found, Limits, word_range
+from .driver import LIMIT_NAMES, Batch, CompileError, Driver, Found, Limits, Stamps, word_range
 
 # Allocations from this size on wait for the browser's answer, so that running out of memory spares the other arrays.
 _CHECKED_ALLOCATION = 16 << 20
+
+# How browser.js starts the answer to a read that found no memory to go through. The device is unharmed.
+_NO_ROOM = "no room: "
 
 _MISSING = {
     "api": "this browser has no WebGPU here. It needs a recent Chrome, Edge, Firefox or Safari, on https or localhost.",
@@ -162,7 +165,7 @@ class BrowserDriver:
         self._js.createDispatch(dispatch.id, pipeline.id, params, json.dumps({"windows": windows, "grid": grid}))
         return dispatch
 
-    def submit(self, batch: Batch, timestamps: Any) -> None:
+    def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
         ids: list[Any] = []
         for dispatch, buffers in batch:
             ids.append(dispatch.id)
@@ -170,10 +173,10 @@ class BrowserDriver:
         length = len(ids)
         while self._dropped:
             ids.append(self._dropped.pop())
-        try:
-            self._js.submit(memoryview(array.array("I", ids)).cast("B"), length, timestamps or 0)
-        finally:
-            batch.clear()
+        submit, words = self._js.submit, memoryview(array.array("I", ids)).cast("B")
+        stamps, offset = timestamps or (0, 0)
+        del batch[:]
+        submit(words, length, stamps, offset)
 
     def _start(self, buffer: Any, offset: int, nbytes: int) -> tuple[_Object, Any]:
         start, size = word_range(offset, nbytes)
@@ -181,6 +184,8 @@ class BrowserDriver:
         return staging, self._js.startRead(staging.id, buffer, start, size, min(size_class(size), self.limits[0]))
 
     def _finish(self, staging: _Object, failure: str, offset: int, into: NDArray) -> None:
+        if failure.startswith(_NO_ROOM) and self.failure is None:
+            raise OutOfMemoryError(f"allocating {into.size:,} bytes to read through failed: {failure[len(_NO_ROOM) :]}")
         if not (failure := failure or self.failure or ""):
             try:
                 self._js.finishRead(staging.id, word_range(offset, into.size)[1], offset % 4, into)

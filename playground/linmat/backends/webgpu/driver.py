@@ -15,6 +15,9 @@ Handle: TypeAlias = Hashable
 Batch: TypeAlias = list[tuple[Any, tuple[Handle, ...]]]
 """Dispatches in order, each with a buffer for each of its windows."""
 
+Stamps: TypeAlias = tuple[Handle, int]
+"""The buffer and offset that get the start and end of a submit, as two uint64."""
+
 
 class Limits(NamedTuple):
     """The limits that matter here. The defaults are the specification's, which every device meets."""
@@ -83,11 +86,11 @@ class Driver(Protocol):
     ) -> Any:
         """All of a dispatch but its buffers. A window is a binding's (offset, size). Freed when dropped."""
 
-    def submit(self, batch: Batch, timestamps: Handle | None) -> None:
-        """Empties `batch`. If `timestamps` is given, that buffer gets the batch's start and end as two uint64."""
+    def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
+        """Empties `batch` in the same step as it hands the work over, so that Ctrl-C neither loses nor repeats any."""
 
     def read(self, buffer: Handle, offset: int, into: NDArray) -> None:
-        """Fills uint8 `into` from any offset, once all submitted work is done."""
+        """Fills uint8 `into` from any offset, once all submitted work is done. Or `OutOfMemoryError`."""
 
     def start_read(self, buffer: Handle, offset: int, into: NDArray) -> Awaitable[None]:
         """Queues the copy now. Awaiting the result finishes the `read`."""

@@ -93,9 +93,18 @@ def _multiply(spec: Gemm, variant: Product, stretch: int) -> Kernel:
             run_axes["b"] = -1
             del run_axes["a"], constants["ALONG_K"]
     vectors = [name for name, axis in run_axes.items() if views[name].has_runs(axis, 4)]
-    flops = 2 * spec.out.size // splits * k
-    shader = SHADERS[type(variant)]
-    return Kernel(variant.name, shader, constants, views, _AXES, vectors, params, groups, flops, wide, needs(variant))
+    flops, streamed = cost(spec, variant, stretch)
+    shader, features = SHADERS[type(variant)], needs(variant)
+    return Kernel(
+        variant.name, shader, constants, views, _AXES, vectors, params, groups, flops, wide, features, streamed=streamed
+    )
+
+
+def cost(spec: Gemm, variant: Product, depth: int) -> tuple[int, int]:
+    """The operations of all tiles, their unused parts included, and the bytes that they read past any cache."""
+    height, _, width = reach(variant, spec.out.shape[-2])
+    columns = tile_count(variant, spec.out.shape) * width * depth
+    return 2 * height * columns, 0 if isinstance(variant, Tile | Matrices | Direct) else columns * spec.b.dtype.itemsize
 
 
 def _has_eights(view: View, axis: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dtypes import float16
+from ...errors import OutOfMemoryError
 from ...plan.view import View, ceil_div
 from . import template
 from .driver import F16, MATRICES, SUBGROUPS
@@ -16,6 +17,11 @@ from .driver import F16, MATRICES, SUBGROUPS
 # The largest offset alignment that a device may ask for.
 _ALIGNMENT = 256
 _VECTOR_BYTES = 16
+# Both axes of a grid together hold this many workgroups, and a shader counts in 32 bits.
+_MAX_COUNT = 65535**2
+
+WORK_PER_BYTE = 16
+"""A GPU does about this many operations in the time that it moves a byte."""
 
 _EXTENSIONS = {F16: "f16", SUBGROUPS: "subgroups", MATRICES: "chromium_experimental_subgroup_matrix"}
 
@@ -57,15 +63,39 @@ class Kernel:
     """Optional features that the shader cannot do without."""
     offered: Collection[str] = ()
     """Those that it may use."""
+    streamed: int = 0
+    """The bytes that it reads, where broadcasting can make that more than its bindings hold."""
+    part: range | None = None
+    """The workgroups of this dispatch, if it is one of several."""
+
+    def __post_init__(self) -> None:
+        for name, value in {**self.params, "workgroups": self.groups}.items():
+            if isinstance(value, int) and value > _MAX_COUNT:
+                raise OutOfMemoryError(
+                    f"{self.name} would count to {value:,} ({name}), which is past WebGPU's 32-bit limit of "
+                    f'{_MAX_COUNT:,}. Work on parts of the data, or use device="cpu".'
+                )
+
+    @property
+    def dispatched(self) -> int:
+        return self.groups if self.part is None else len(self.part)
+
+    @property
+    def work(self) -> int:
+        """About how long it takes, counted in operations."""
+        moved = max(sum(window(view)[1] for view in self.views.values()), self.streamed)
+        return (self.flops + WORK_PER_BYTE * moved) * self.dispatched // self.groups
 
     def grid(self, max_width: int) -> tuple[int, int]:
-        height = ceil_div(self.groups, max_width)
-        return ceil_div(self.groups, height), height
+        height = ceil_div(self.dispatched, max_width)
+        return ceil_div(self.dispatched, height), height
 
     def uniforms(self, grid_width: int) -> dict[str, int | float]:
         out = self.views["out"]
         rank = out.ndim - len(self.axes)
         values = {**self.params, "groups": self.groups, "grid_width": grid_width}
+        if self.part is not None:
+            values["first_group"] = self.part.start
         values.update((f"size{axis}", out.shape[axis]) for axis in range(1, rank))
         labels = [*(f"step{axis}" for axis in range(rank)), *self.axes]
         for name, view in self.views.items():

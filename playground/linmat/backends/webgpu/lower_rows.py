@@ -12,7 +12,7 @@ from ...plan.elementwise import copy
 from ...plan.rows import views_of
 from ...plan.specs import RowOp, Scratch
 from ...plan.view import View, ceil_div
-from .kernel import Kernel, window
+from .kernel import WORK_PER_BYTE, Kernel, window
 from .lower_elementwise import elementwise
 from .target import Target, halves
 
@@ -21,11 +21,19 @@ _THREADS = 256
 _LANES = ((32, 1), (2048, 32))
 # Mesa's software adapter leaves a shader's loops after 65,535 turns in all, and a row takes up to four passes.
 _MAX_TURNS = 8192
+_PASSES = 4
 _QUIET_NAN = 0x7FC00000
 
 
 def rows(spec: RowOp, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     views = views_of(spec)
+    # One workgroup does a whole row, so that is the least that a dispatch can be cut to.
+    longest = target.tuning.submit_work // (WORK_PER_BYTE * _PASSES * 4)
+    if spec.x.shape[-1] > longest:
+        raise OutOfMemoryError(
+            f"{spec.op} was given a row of {spec.x.shape[-1]:,} values, which is past this device's limit of "
+            f'{longest:,}: the system might reset the GPU before it is done. Use device="cpu".'
+        )
     oversize = target.oversize(views.items())
     if oversize is None:
         yield _kernel(spec)

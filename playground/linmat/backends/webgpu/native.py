@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -36,8 +37,8 @@ def _search() -> Sequence[Found] | str:
     """The adapters, or the reason why there are none."""
     try:
         import wgpu.backends.wgpu_native
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"wgpu could not be loaded ({error}). Install it with: pip install wgpu"
+    except Exception as error:
+        return f"wgpu could not be loaded ({error!r}). Install it with: pip install wgpu"
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forked)
     # With no desktop, the Wayland library complains on stderr unless this is set.
@@ -109,6 +110,17 @@ def _forked() -> None:
     _fork_failure = 'WebGPU does not survive fork. Start worker processes with "spawn", or use device="cpu" in them.'
     for driver in _drivers:
         driver.failure = _fork_failure
+    # Freeing the parent's objects would crash the child, whether it drops an array or merely exits.
+    if api := sys.modules.get("wgpu.backends.wgpu_native._api"):
+        api.GPUObjectBase._release = lambda _: None
+
+
+@cache
+def _spare_children_mesas_exit() -> None:
+    """Mesa's exit handler joins threads that a forked child lacks, and crashes it. The child now leaves before that."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        os.register_at_fork(after_in_child=partial(libc.on_exit, libc._exit, None))
 
 
 def _open(adapter: Any, full: bool) -> Driver:
@@ -118,4 +130,6 @@ def _open(adapter: Any, full: bool) -> Driver:
         raise DeviceError(_fork_failure)
     driver = WgpuDriver(adapter, full)
     _drivers.add(driver)
+    if sys.platform == "linux" and "Mesa" in adapter.info["description"]:
+        _spare_children_mesas_exit()
     return driver

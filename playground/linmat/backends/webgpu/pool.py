@@ -30,7 +30,10 @@ class PooledBuffer:
 
 
 class Pool:
-    """A buffer may be handed out again while work on it is queued, because the queue keeps its order."""
+    """A buffer may be handed out again while work on it is queued, because the queue keeps its order.
+
+    Python delivers Ctrl-C at calls and at the turns of loops, so the books are changed with neither in between.
+    """
 
     def __init__(self, driver: Driver, before_destroy: Callable[[Handle], None]) -> None:
         self._driver = driver
@@ -49,13 +52,7 @@ class Pool:
         if len(returned) == 1 and returned[0][1] == size_class(nbytes):
             handle, size = returned.popleft()
             return PooledBuffer(handle, size, returned)
-        limit = self._driver.limits.buffer_bytes // 256 * 256
-        if nbytes > limit:
-            raise OutOfMemoryError(
-                f"an array of {nbytes:,} bytes is past this device's buffer limit of {limit:,} bytes. "
-                'Work on parts of it, use a half dtype, or use device="cpu".'
-            )
-        size = min(size_class(nbytes), limit)
+        size = min(size_class(nbytes), self.require_room(nbytes))
         self._collect()
         if size in self._by_size:
             handle = next(reversed(self._by_size[size]))
@@ -63,13 +60,19 @@ class Pool:
             self.trim()
         else:
             self.trim()
-            try:
-                handle = self._driver.create_buffer(size)
-            except OutOfMemoryError:
-                self.trim(everything=True)
-                handle = self._driver.create_buffer(size)
+            handle = self._driver.create_buffer(size)
         self._all.add(handle)
         return PooledBuffer(handle, size, self._returned)
+
+    def require_room(self, nbytes: int, what: str = "an array") -> int:
+        """The size of the largest buffer, which must hold `nbytes`."""
+        limit = self._driver.limits.buffer_bytes // 256 * 256
+        if nbytes > limit:
+            raise OutOfMemoryError(
+                f"{what} of {nbytes:,} bytes is past this device's buffer limit of {limit:,} bytes. "
+                'Work on parts of it, use a half dtype, or use device="cpu".'
+            )
+        return limit
 
     def trim(self, everything: bool = False) -> None:
         """Destroys the buffers that have been idle longest, until the rest are within the budget."""
@@ -78,20 +81,24 @@ class Pool:
             everything or self.idle_bytes > self._budget or len(self._oldest_first) > _MAX_IDLE_BUFFERS
         ):
             handle = next(iter(self._oldest_first))
-            self._remove(handle)
             self._before_destroy(handle)
+            self._remove(handle)
             self._driver.destroy_buffer(handle)
             self._all.discard(handle)
 
     def _collect(self) -> None:
         while self._returned:
-            handle, size = self._returned.popleft()
-            self._by_size.setdefault(size, {})[handle] = None
+            handle, size = self._returned[0]
+            del self._returned[0]
+            if size not in self._by_size:
+                self._by_size[size] = {}
+            self._by_size[size][handle] = None
             self._oldest_first[handle] = size
             self.idle_bytes += size
 
     def _remove(self, handle: Handle) -> None:
-        size = self._oldest_first.pop(handle)
+        size = self._oldest_first[handle]
+        del self._oldest_first[handle]
         self.idle_bytes -= size
         del self._by_size[size][handle]
         if not self._by_size[size]:

@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
     quantized_threads: int = 128
     quantized_unroll: int = 2
+    submit_work: int = 1 << 34
+    """The most operations in one submit: well under a second's worth for the family's slow members."""
 
     def with_winners(self, winners: Mapping[str, object]) -> Tuning:
         """With the named candidates in their fields. Names that this version does not know are ignored."""
@@ -62,10 +64,11 @@ FAMILIES = {
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
+        submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
-    "amd": Tuning(busy=96, large=Tile(128, 128, 16, 8, 8), medium=Tile(64, 64, 16, 8, 4)),
-    "apple": Tuning(busy=96, large=_LOOPED_64_TALL, medium=_LOOPED_32),
+    "amd": Tuning(busy=96, large=Tile(128, 128, 16, 8, 8), medium=Tile(64, 64, 16, 8, 4), submit_work=1 << 36),
+    "apple": Tuning(busy=96, large=_LOOPED_64_TALL, medium=_LOOPED_32, submit_work=1 << 36),
     # At 16 lanes a thread has 64 registers, so more than 4×4 sums would spill.
     "intel": Tuning(busy=48, large=_LOOPED_64, medium=_LOOPED_32),
     "mobile": Tuning(busy=16, large=_LOOPED_64, medium=_LOOPED_32, radix=Radix(10, 2)),

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ...dtypes import NDArray
 from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..sizes import size_class
-from .driver import COMPILING, F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, CompileError, Limits, word_range
+from .driver import COMPILING, F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, CompileError, Limits, Stamps, word_range
 
 _USAGE = wgpu.BufferUsage
 _FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
@@ -56,7 +57,7 @@ class WgpuDriver:
     def _timestamp_period(self) -> float | None:
         # wgpu-py has no wrapper for this, and the ticks mean nothing without it.
         try:
-            return float(wgpu.backends.wgpu_native._ffi.lib.wgpuQueueGetTimestampPeriod(self._queue._internal))
+            return float(lib.wgpuQueueGetTimestampPeriod(self._queue._internal))
         except AttributeError:
             return None
 
@@ -75,6 +76,10 @@ class WgpuDriver:
                 raise OutOfMemoryError(message) from error
             raise kind(message) from error
 
+    def _require_alive(self) -> None:
+        """Raises on a lost device, where a submit or a look at mapped memory would abort the process instead."""
+        self._device.create_bind_group_layout(entries=[])
+
     def can_block(self) -> bool:
         return True
 
@@ -85,6 +90,7 @@ class WgpuDriver:
 
     def destroy_buffer(self, buffer: Any) -> None:
         with self._errors("freeing a buffer"):
+            self._require_alive()
             # wgpu refuses a submit whose pending writes go to a destroyed buffer.
             self._queue.submit([])
             buffer.destroy()
@@ -138,7 +144,7 @@ class WgpuDriver:
             group = self._bind_groups[key] = self._device.create_bind_group(layout=dispatch.layout, entries=entries)
         return group
 
-    def submit(self, batch: Batch, timestamps: Any) -> None:
+    def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
         with self._errors("running queued work", drops_work=True):
             writes = None
             if timestamps is not None:
@@ -155,12 +161,12 @@ class WgpuDriver:
                 compute.dispatch_workgroups(*dispatch.grid)
             compute.end()
             if timestamps is not None:
-                encoder.resolve_query_set(self._queries, 0, 2, timestamps, 0)
+                encoder.resolve_query_set(self._queries, 0, 2, *timestamps)
             commands = encoder.finish()
-            try:
-                self._queue.submit([commands])
-            finally:
-                batch.clear()
+            handles = ffi.new("WGPUCommandBuffer[]", [commands._internal])
+            # Ctrl-C can stop wgpu's own wrapper before or after it submits, and nothing would tell which.
+            del batch[:]
+            lib.wgpuQueueSubmit(self._queue._internal, 1, handles)
 
     def _start(self, buffer: Any, offset: int, nbytes: int) -> tuple[Any, Any]:
         start, size = word_range(offset, nbytes)
@@ -173,11 +179,13 @@ class WgpuDriver:
             encoder = self._device.create_command_encoder()
             encoder.copy_buffer_to_buffer(buffer, start, staging, 0, size)
             self._queue.submit([encoder.finish()])
-            return staging, staging.map_async(wgpu.MapMode.READ, 0, size)
+            # Plain READ would submit once more, to be sure of what has just been done.
+            return staging, staging.map_async("READ_NOSYNC", 0, size)
 
     def _finish(self, staging: Any, mapping: Any, offset: int, into: NDArray) -> None:
         with self._errors("a read", drops_work=True):
             mapping.sync_wait()
+            self._require_alive()
             into[:] = np.frombuffer(staging.read_mapped(copy=False), np.uint8, into.size, offset % 4)
             staging.unmap()
         if staging.size <= _MAX_KEPT_STAGING and not self._staging:
@@ -190,11 +198,16 @@ class WgpuDriver:
         staging, mapping = self._start(buffer, offset, into.size)
 
         async def finish() -> None:
-            with self._errors("a read", drops_work=True):
-                await mapping
+            try:
+                with self._errors("a read", drops_work=True):
+                    await mapping
+            finally:
+                # If the read was cancelled, its loop may be closed by the time that wgpu would call back into it.
+                mapping._call_soon_threadsafe = None
             self._finish(staging, mapping, offset, into)
 
         return finish()
 
     def destroy(self) -> None:
-        self._device.destroy()
+        # wgpu's own method also stops the thread that polls, and a read under way would wait for ever.
+        lib.wgpuDeviceDestroy(self._device._internal)
