@@ -22,8 +22,9 @@ BYTECODE_ONLY = (STDLIB, "micropip-", "prompt_toolkit-", "pygments-", "traitlets
 # NumPy's own tests, and what only a compiler or a type checker reads: 2 MB of its 5.
 UNUSED = re.compile(r"numpy/(.*/)?(tests|include)/.*|numpy/.*\.(a|c|pxd|pyi)")
 
-STARTUP = "linmat_startup.py"
-STARTUP_CODE = b"get_ipython().Completer.use_jedi = False\n"
+# IPython runs this file in the visitor's namespace, so it binds no name.
+STARTUP = "linmat-startup.py"
+STARTUP_CODE = b"__import__('linmat_startup').adjust()\n"
 
 
 def write(site: Path, scratch: Path, compiler: Path | None) -> dict[str, Any]:
@@ -85,10 +86,11 @@ def _kernel_wheels() -> list[Path]:
 
 
 def _without_jedi_at_start(listed: list[Package], scratch: Path) -> list[Package]:
-    """IPython completes names without Jedi, which is 2,000 files. So the name that the kernel loads holds a line that
-    turns Jedi off, and the library itself loads only when a cell imports it."""
+    """IPython completes names without Jedi, which is 2,000 files. So the name that the kernel asks for holds our
+    startup.py, which turns Jedi off, and the library itself loads only when a cell imports it."""
     (jedi,) = (package for package in listed if package.name == "jedi")
-    switch = replace(jedi, file=archives.write(scratch / "startup.zip", {STARTUP: STARTUP_CODE}), requires=[])
+    files = {STARTUP: STARTUP_CODE, "linmat_startup.py": (LITE / "startup.py").read_bytes()}
+    switch = replace(jedi, file=archives.write(scratch / "startup.zip", files), requires=[])
     return [switch, *(replace(jedi, name="jedi-library") if package is jedi else package for package in listed)]
 
 

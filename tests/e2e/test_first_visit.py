@@ -99,5 +99,6 @@ def test_webgpu_works_again_after_a_restart(visit):
         return kernel.connectionStatus === "connected" && kernel.status === "idle";
     }""")
     assert lab.value("'kept' in globals()") is False
-    lab.run("import linmat as lm")
+    # In a new kernel, this also shows that a cell with a magic gets the packages that it names.
+    lab.run("%load_ext linmat\nimport json, sortedcontainers as unrelated\nimport linmat as lm")
     assert lab.value(TRANSFORM) == [5, -1, -2, 0]
