@@ -76,8 +76,8 @@ class EveryNotebook:
     def test_how_fast(self, tab):
         run_and_check(tab, "02-how-fast.ipynb")
         assert all(label in tab.text("bench") for label in tab.value("[row.label for row in results.measurements]"))
-        # The legend's two dots alone would be 200 pixels at most.
-        assert min(tab.canvas_colours("bench").values()) > 250
+        # The legend's dot alone would be under 120 pixels.
+        assert min(tab.canvas_colours("bench").values()) > 150
         assert_lines(tab, "rows", [np.log(tab.value("rates"))])
 
     def test_walsh_functions(self, tab):

@@ -13,8 +13,8 @@ _MOST_ROWS = 14
 _GREY = "#8a8a8a"
 _COLOURS = [rgba(ORANGE, 1), rgba(BLUE, 1), "#1fa37a", "#a463d6", _GREY]
 _NAMES = {"title": "", "ticks": False, "labelPadding": 6, "labelAngle": 0, "labelFontSize": 12}
-# This style takes its colour from the page's theme.
-_TEXT = {"type": "text", "style": "guide-label", "fontSize": 11}
+# In SVG, currentColor follows the page's theme.
+_TEXT = {"type": "text", "color": "currentColor", "fontSize": 11}
 
 
 def _chart(title: str, rows: list[dict[str, Any]], legend: bool = False, **spec: Any) -> Chart:
