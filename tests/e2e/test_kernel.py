@@ -323,6 +323,7 @@ def test_ctrl_c_neither_loses_nor_repeats_earlier_work(lab):
     async def in_kernel():
         import itertools
         import sys
+        from unittest import mock
 
         from linmat.backends import webgpu
 
@@ -352,12 +353,14 @@ def test_ctrl_c_neither_loses_nor_repeats_earlier_work(lab):
                 sys.setprofile(None)
             return next(places) > at
 
-        work()
-        for at in itertools.count():
-            count += x
-            if not interrupted(at):
-                break
-            assert (await (lm.asarray(work(), device="webgpu") + count).numpy_async())[0] == 5 + at + 1
+        # An interrupt in one of the event loop's own callbacks would end this cell.
+        with mock.patch.object(backend, "_flush_soon", lambda: None):
+            await lm.asarray(work(), device="webgpu").numpy_async()
+            for at in itertools.count():
+                count += x
+                if not interrupted(at):
+                    break
+                assert (await (lm.asarray(work(), device="webgpu") + count).numpy_async())[0] == 5 + at + 1
         return at
 
     assert lab.call(in_kernel) > 30

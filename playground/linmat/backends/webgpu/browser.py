@@ -103,7 +103,10 @@ class _Object:
         self._dropped = dropped
 
     def __del__(self) -> None:
-        self._dropped.append(self.id)
+        try:
+            self._dropped.append(self.id)
+        except AttributeError:  # Ctrl-C stopped __init__.
+            return
 
 
 class BrowserDriver:

@@ -26,7 +26,10 @@ class PooledBuffer:
 
     def __del__(self) -> None:
         # A finaliser runs in any thread, at any point, so it only leaves a note.
-        self._returned.append((self.handle, self.size))
+        try:
+            self._returned.append((self.handle, self.size))
+        except AttributeError:  # Ctrl-C stopped __init__.
+            return
 
 
 class Pool:
