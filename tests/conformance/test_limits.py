@@ -78,17 +78,19 @@ def test_what_can_never_run_is_refused_before_anything_is_compiled(webgpu):
     def ones(*shape):
         return np.broadcast_to(np.float32(1), shape)
 
-    limit = webgpu.backend.driver.limits.buffer_bytes
+    driver, hurried = webgpu.backend.driver, webgpu.backend.target.tuning._replace(submit_work=1 << 18)
     layer = lm.QuantizedLinear.from_weights(np.ones((1, 1024)), activation_bits=8, device=webgpu)
-    with mock.patch.object(webgpu.backend.driver, "create_pipeline", None):
-        with pytest.raises(lm.OutOfMemoryError, match="dispatches, which is past the limit of 16,384"):
-            lm.matmul(ones(1024, 1 << 28), ones(1 << 28, 1024), device=webgpu)
-        if limit < 1 << 36:
-            with pytest.raises(lm.OutOfMemoryError, match=r"working memory .* buffer limit"):
-                layer(ones(limit // 1000, 1024))
-        hurried = webgpu.backend.target.tuning._replace(submit_work=1 << 20)
-        with retargeted(webgpu, table=hurried), pytest.raises(lm.OutOfMemoryError, match="limit of 4,096"):
-            lm.softmax(ones(4097), device=webgpu)
+    with mock.patch.object(driver, "create_pipeline", None):
+        with retargeted(webgpu, table=hurried):
+            with pytest.raises(lm.OutOfMemoryError, match="dispatches, which is past the limit of 16,384"):
+                lm.matmul(ones(1024, 4096), ones(4096, 1024), device=webgpu)
+            with pytest.raises(lm.OutOfMemoryError, match="limit of 1,024"):
+                lm.softmax(ones(1025), device=webgpu)
+        with (
+            mock.patch.object(driver, "limits", driver.limits._replace(buffer_bytes=1 << 20)),
+            pytest.raises(lm.OutOfMemoryError, match=r"working memory .* buffer limit of 1,048,576"),
+        ):
+            layer(ones(2000, 1024))
         with (
             mock.patch.object(lower_quantized, "_MAX_GROUP", 32),
             pytest.raises(lm.OutOfMemoryError, match="limit of 32"),
