@@ -2,7 +2,8 @@
 //
 // OP      which of the three
 // LANES   a power of two that divides THREADS
-// UNROLL  the runs that a thread takes in one turn of a loop
+// PASSES  those to make, up to "write". A long row is cut into stretches, which count as rows here, and takes a dispatch
+//         for each pass. That leaves a vec4 for each stretch in "out", and later passes get them all as "found_<pass>"
 //
 // A compiler may assume that no float is infinite or NaN, so those are recognised by their bits.
 #include "common.wgsl"
@@ -81,9 +82,6 @@ fn finish(at: Place, col: u32, last: u32, x: vec4f, row: Row) {
   out_store(at.out + col * p.out_col, p.out_col, last, select(y, bitcast<vec4f>(vec4u(p.nan)), row.invalid));
 }
 
-#let passes = ["range", "sum", "write"] if OP == "softmax" else ["range", "squares", "write"]
-#let passes[1:1] = ["sum"] if OP == "layer_norm" else []
-
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   // Threads past the last row must still reach every barrier, so they get a row of no length.
@@ -94,25 +92,27 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   var ranks = vec2u(0u);  // Of the largest x, and of the largest -x.
   var sums: vec4f;
 
-#for stage in passes
+#for stage in PASSES
   sums = vec4f(0.0);
-  for (var first = thread % ${LANES}u * 4u; first < cols; first += ${4 * LANES * UNROLL}u) {
-#for run in range(UNROLL)
-    if (first + ${4 * LANES * run}u < cols) {
-      let col = first + ${4 * LANES * run}u;
-      let last = cols - 1u - col;
-      let x = x_load(at.x + col * p.x_col, p.x_col, last);
-#if stage == "range"
-      ranks = max(ranks, vec2u(largest(rank_of(x)), largest(~rank_of(x))));
-#elif stage == "write"
-      finish(at, col, last, x, row);
+#if f"found_{stage}" in OPERANDS
+  for (var stretch = thread; stretch < p.stretches; stretch += ${LANES}u) {
+    let found = found_${stage}_fetch(at.found_${stage} + 4u * stretch, 1u, 3u);
+    ${"ranks = max(ranks, found.xy)" if stage == "range" else "sums.x += bitcast<f32>(found.x)"};
+  }
 #else
-      let terms = select(vec4f(0.0), term(x, row), vec4u(0u, 1u, 2u, 3u) <= vec4u(last));
-      sums += ${"terms * terms" if stage == "squares" else "terms"};
-#end
-    }
+  for (var col = thread % ${LANES}u * 4u; col < cols; col += ${4 * LANES}u) {
+    let last = cols - 1u - col;
+    let x = x_load(at.x + col * p.x_col, p.x_col, last);
+#if stage == "range"
+    ranks = max(ranks, vec2u(largest(rank_of(x)), largest(~rank_of(x))));
+#elif stage == "write"
+    finish(at, col, last, x, row);
+#else
+    let terms = select(vec4f(0.0), term(x, row), vec4u(0u, 1u, 2u, 3u) <= vec4u(last));
+    sums += ${"terms * terms" if stage == "squares" else "terms"};
 #end
   }
+#end
 
 #if stage == "range"
   ranks = row_max(thread, ranks);
@@ -129,12 +129,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #if OP == "softmax"
   row.factor = 1.0 / max(sum, 1.0);
 #elif stage == "sum"
-  row.centre = min(max(sum / f32(p.cols), from_rank(~ranks.y) * row.scale), from_rank(ranks.x) * row.scale);
+  row.centre = min(max(sum / p.length, from_rank(~ranks.y) * row.scale), from_rank(ranks.x) * row.scale);
 #else
   // The max keeps a compiler from squaring the scale by itself, which could overflow.
   let root_eps = max(p.root_eps * row.scale, 0x1p-63f);
-  row.factor = inverseSqrt(squares / f32(p.cols) + root_eps * root_eps);
+  row.factor = inverseSqrt(squares / p.length + root_eps * root_eps);
 #end
 #end
+#end
+#if PASSES[-1] != "write"
+  let result = ${"vec4u(ranks, 0u, 0u)" if PASSES[-1] == "range" else f"vec4u(bitcast<u32>({PASSES[-1]}))"};
+  if (thread == 0u && index < p.rows) { out_data[at.out >> 2u] = result; }
 #end
 }

@@ -81,11 +81,8 @@ def test_what_can_never_run_is_refused_before_anything_is_compiled(webgpu):
     driver, hurried = webgpu.backend.driver, webgpu.backend.target.tuning._replace(submit_work=1 << 18)
     layer = lm.QuantizedLinear.from_weights(np.ones((1, 1024)), activation_bits=8, device=webgpu)
     with mock.patch.object(driver, "create_pipeline", None):
-        with retargeted(webgpu, table=hurried):
-            with pytest.raises(lm.OutOfMemoryError, match="dispatches, which is past the limit of 16,384"):
-                lm.matmul(ones(1024, 4096), ones(4096, 1024), device=webgpu)
-            with pytest.raises(lm.OutOfMemoryError, match="limit of 1,024"):
-                lm.softmax(ones(1025), device=webgpu)
+        with retargeted(webgpu, table=hurried), pytest.raises(lm.OutOfMemoryError, match="past the limit of 16,384"):
+            lm.matmul(ones(1024, 4096), ones(4096, 1024), device=webgpu)
         with (
             mock.patch.object(driver, "limits", driver.limits._replace(buffer_bytes=1 << 20)),
             pytest.raises(lm.OutOfMemoryError, match=r"working memory .* buffer limit of 1,048,576"),
@@ -93,6 +90,7 @@ def test_what_can_never_run_is_refused_before_anything_is_compiled(webgpu):
             layer(ones(2000, 1024))
         with (
             mock.patch.object(lower_quantized, "_MAX_GROUP", 32),
+            mock.patch.object(webgpu.backend, "target", webgpu.backend.target._replace(capped_loops=True)),
             pytest.raises(lm.OutOfMemoryError, match="limit of 32"),
         ):
             layer(ones(3, 1024))

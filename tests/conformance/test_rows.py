@@ -140,9 +140,17 @@ def test_rows_past_the_binding_limit(webgpu, rng, axis):
         check("layer_norm", out, x, axis, **vectors)
 
 
-def test_one_row_past_the_binding_limit_is_refused(webgpu):
-    with retargeted(webgpu, binding_bytes=2048), pytest.raises(lm.OutOfMemoryError, match=r"row of 513 .*2,048"):
-        lm.softmax(lm.zeros((2, 513), device=webgpu))
+@pytest.mark.parametrize("op", OPS)
+def test_one_row_past_the_binding_limit(shader_gpu, rng, op):
+    # Stretches have 448 values here.
+    for n in (449, 896, 1347):
+        x, vectors = normal(rng, 3, n) + np.linspace(0, 4, n), vectors_for(op, rng, n)
+        x = rounded(x, "float32")
+        x[1, -1] = NAN
+        with guarded(x.shape, "float32", shader_gpu, lead=1) as out, retargeted(shader_gpu, binding_bytes=2048):
+            getattr(lm, op)(placed(x, "float32", shader_gpu, lead=1), **vectors, out=out)
+            check(op, out[::2], x[::2], **vectors)
+            assert np.isnan(out[1].numpy()).all()
 
 
 def test_bad_rows_input_is_refused_before_any_work(device):

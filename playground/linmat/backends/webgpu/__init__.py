@@ -54,6 +54,7 @@ def _adapter(found: Found, limits: Limits | None) -> Adapter:
         else:
             driver.limits = Limits(*map(min, driver.limits, limits))
             backend = WebGpuBackend(driver, tuning.PORTABLE, None)
+        backend.target = backend.target._replace(capped_loops=found.is_software)
         # A browser that cannot block learns of a bad shader too late to fall back, so its next device does.
         if last is not None and COMPILING in (last.failure or ""):
             backend.target = backend.target.portable()

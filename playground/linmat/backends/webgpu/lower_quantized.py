@@ -15,15 +15,15 @@ from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target, halves
 
-# Mesa's software adapter silently leaves a shader's loops after 65,535 turns, and a turn takes 128 or 1,024 inputs.
+# For a target with `capped_loops`. A turn takes 128 or 1,024 inputs.
 _MAX_GROUP = 8_000_000
 _MAX_INPUTS = 64_000_000
 
 
-def _require_length(what: str, length: int, most: int) -> None:
-    if length > most:
+def _require_length(what: str, length: int, most: int, target: Target) -> None:
+    if target.capped_loops and length > most:
         raise OutOfMemoryError(
-            f"a quantised layer has {length:,} {what}, which is past the limit of {most:,} on WebGPU. "
+            f"a quantised layer has {length:,} {what}, which is past the limit of {most:,} on a software adapter. "
             'Split the layer, or use device="cpu".'
         )
 
@@ -60,7 +60,7 @@ def _cut(
 
 
 def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    _require_length("inputs to one scale", spec.group, _MAX_GROUP)
+    _require_length("inputs to one scale", spec.group, _MAX_GROUP, target)
     if oversize := target.oversize([("x", spec.x), ("codes", spec.codes), ("scales", spec.scales)]):
         yield from _cut(quantize, spec, oversize, target, scratch)
         return
@@ -76,7 +76,7 @@ def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kerne
 
 
 def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    _require_length("inputs", spec.codes.shape[1] // spec.bits * UNIT, _MAX_INPUTS)
+    _require_length("inputs", spec.codes.shape[1] // spec.bits * UNIT, _MAX_INPUTS, target)
     names = ("out", "x", "codes", "scales", "x_scales", "bias", "residual")
     present: dict[str, View] = {name: view for name in names if (view := getattr(spec, name))}
     if oversize := target.oversize(present.items()):

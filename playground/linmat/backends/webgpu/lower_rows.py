@@ -4,54 +4,69 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from ...errors import OutOfMemoryError
+from ...dtypes import float32
 from ...plan.elementwise import copy
 from ...plan.rows import views_of
 from ...plan.specs import RowOp, Scratch
 from ...plan.view import View, ceil_div
-from .kernel import WORK_PER_BYTE, Kernel, window
+from .kernel import Kernel, window
 from .lower_elementwise import elementwise
 from .target import Target, halves
 
 _THREADS = 256
 # The threads that share a row, for rows up to each length. Longer rows get the whole workgroup.
 _LANES = ((32, 1), (2048, 32))
-# Mesa's software adapter leaves a shader's loops after 65,535 turns in all, and a row takes up to four passes.
-_MAX_TURNS = 8192
-_PASSES = 4
+# A longer row is cut into stretches of this length. That keeps a workgroup's turn short, and a GPU busy.
+_STRETCH = 1 << 18
+_PASSES = {
+    "softmax": ("range", "sum", "write"),
+    "layer_norm": ("range", "sum", "squares", "write"),
+    "rms_norm": ("range", "squares", "write"),
+}
 _QUIET_NAN = 0x7FC00000
 
 
 def rows(spec: RowOp, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     views = views_of(spec)
-    # One workgroup does a whole row, so that is the least that a dispatch can be cut to.
-    longest = target.tuning.submit_work // (WORK_PER_BYTE * _PASSES * 4)
-    if spec.x.shape[-1] > longest:
-        raise OutOfMemoryError(
-            f"{spec.op} was given a row of {spec.x.shape[-1]:,} values, which is past this device's limit of "
-            f'{longest:,}: the system might reset the GPU before it is done. Use device="cpu".'
-        )
-    oversize = target.oversize(views.items())
-    if oversize is None:
-        yield _kernel(spec)
-        return
-    name = oversize[0]
-    view = views[name]
-    axis = max(range(view.ndim - 1), key=lambda axis: (view.shape[axis] - 1) * abs(view.strides[axis]))
-    if abs(view.strides[-1]) > 1 and window(view.permute([-1]))[1] > target.binding_bytes:
-        yield from _through_dense_copy(spec, name, target, scratch)
-    elif view.shape[axis] > 1 and view.strides[axis]:
-        for part in halves(view.shape[axis]):
-            parts: dict[str, Any] = {key: each.narrow(axis, *part) for key, each in views.items()}
-            yield from rows(replace(spec, **parts), target, scratch)
-    else:
-        raise OutOfMemoryError(
-            f"{spec.op} needs a row of {view.shape[-1]:,} {view.dtype} values in one binding, and this device's limit "
-            f'is {target.binding_bytes:,} bytes. Use device="cpu".'
-        )
+    for name, view in views.items():
+        if abs(view.strides[-1]) > 1 and _row_bytes(view) > target.binding_bytes:
+            return _through_dense_copy(spec, name, target, scratch)
+    # A binding starts up to 256 bytes early.
+    stretch = min(_STRETCH, (target.binding_bytes - 256) // 16 * 4)
+    if spec.x.shape[-1] > stretch:
+        return _in_stretches(spec, stretch, target, scratch)
+    return _kernels(spec, _PASSES[spec.op], views, 1, target)
+
+
+def _row_bytes(view: View) -> int:
+    """The most that a binding of one row takes, wherever that row starts."""
+    return 256 + window(view.permute([-1])._replace(offset=max(-view.strides[-1], 0) * (view.shape[-1] - 1)))[1]
+
+
+def _in_stretches(spec: RowOp, stretch: int, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    *leading, length = spec.x.shape
+    (whole, rest), count, passes = divmod(length, stretch), ceil_div(length, stretch), _PASSES[spec.op]
+    parts = [(0, whole, stretch), (whole, 1, rest)][: 1 + bool(rest)]
+    found: dict[str, View] = {}
+    with ExitStack() as borrowed:
+        for done, stage in enumerate(passes, start=1):
+            finds = None if stage == "write" else borrowed.enter_context(scratch.borrow(float32, (*leading, 4 * count)))
+            for first, number, cols in parts:
+                views = {
+                    name: view.narrow(-1, first * stretch, number * cols).split_last(cols)
+                    for name, view in ({"x": spec.x} if finds else views_of(spec)).items()
+                }
+                if finds:
+                    views["out"] = finds.split_last(4).narrow(-2, first, number)
+                for name, view in found.items():
+                    views[name] = view.insert_axis(len(leading)).broadcast((*leading, number, 4 * count))
+                yield from _kernels(spec, passes[:done], views, count, target)
+            if finds:
+                found[f"found_{stage}"] = finds
 
 
 def _through_dense_copy(spec: RowOp, name: str, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -67,13 +82,21 @@ def _through_dense_copy(spec: RowOp, name: str, target: Target, scratch: Scratch
             yield from elementwise(copy(dense, view), target)
 
 
-def _kernel(spec: RowOp) -> Kernel:
-    views = views_of(spec)
-    cols = spec.x.shape[-1]
-    count = spec.x.size // cols
-    lanes = next((lanes for longest, lanes in _LANES if cols <= longest), _THREADS)
-    unroll = 1 << (ceil_div(cols, 4 * lanes * _MAX_TURNS) - 1).bit_length()
-    constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "UNROLL": unroll}
-    params = {"rows": count, "cols": cols, "root_eps": math.sqrt(spec.eps), "nan": _QUIET_NAN}
+def _kernels(
+    spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int, target: Target
+) -> Iterator[Kernel]:
+    if oversize := target.oversize(views.items()):
+        view = views[oversize[0]]
+        axis = max(range(view.ndim - 1), key=lambda axis: (view.shape[axis] - 1) * abs(view.strides[axis]))
+        for part in halves(view.shape[axis]):
+            narrowed = {name: each.narrow(axis, *part) for name, each in views.items()}
+            yield from _kernels(spec, passes, narrowed, stretches, target)
+        return
+    cols = views["x"].shape[-1]
+    count = views["x"].size // cols
+    lanes = next((lanes for longest, lanes in _LANES if cols <= longest and stretches == 1), _THREADS)
+    constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "PASSES": passes}
+    params = {"rows": count, "cols": cols, "length": float(spec.x.shape[-1]), "stretches": stretches}
+    params.update(root_eps=math.sqrt(spec.eps), nan=_QUIET_NAN)
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
-    return Kernel(spec.op, "rows.wgsl", constants, views, ["col"], vectors, params, ceil_div(count * lanes, _THREADS))
+    yield Kernel(spec.op, "rows.wgsl", constants, views, ["col"], vectors, params, ceil_div(count * lanes, _THREADS))

@@ -23,6 +23,8 @@ class Target(NamedTuple):
     """A variant to use wherever it can do the work, whatever the sizes."""
     splits: int | None = None
     """Into how many stretches to split the depths of every product, whatever the sizes."""
+    capped_loops: bool = False
+    """Mesa's software adapter silently leaves a shader's loops after 65,535 turns."""
 
     @property
     def binding_bytes(self) -> int:
