@@ -190,6 +190,7 @@ def test_wrong_calls_are_refused_and_change_nothing(axpy):
         ((x[:0], y), {}, lm.ShapeError, "x is empty"),
         ((x, y), {"a": "2"}, lm.ArgumentError, "a is '2'"),
         ((x, y), {"a": 1e39}, lm.ArgumentError, "finite as an f32"),
+        ((x, y), {"a": 10**400}, lm.ArgumentError, "finite as an f32"),
         ((x, y), {"shift": 1.5}, lm.ArgumentError, "shift is 1.5"),
         ((x, y), {"repeat": -1}, lm.ArgumentError, "out of range for u32"),
         ((x, y), {"workgroups": 1024 / 64}, lm.ArgumentError, "must be an integer"),

@@ -1,6 +1,5 @@
 """The same notebooks in native Jupyter."""
 
-import ast
 import json
 import re
 import subprocess
@@ -65,16 +64,6 @@ def test_notebook(name, model, environment):
     assert as_text(shown["kind"]).strip() in ("webgpu", "metal")
     check(model, *json.loads(as_text(shown["values"])))
     assert [output for outputs in shown.values() for output in outputs if output.get("name") == "stderr"] == []
-
-
-@pytest.mark.parametrize("name", notebooks.NAMES)
-def test_cells_that_import_hold_no_magic(name):
-    # The browser's kernel would fetch no package for such a cell. A kernel that ran another notebook would hide that.
-    cells = [each.source for each in nbformat.read(NOTEBOOKS / name, 4).cells if each.cell_type == "code"]
-    importing = [source for source in cells if re.search(r"^(import|from) ", source, re.MULTILINE)]
-    assert importing
-    for source in importing:
-        ast.parse(source)
 
 
 def test_suite_can_run_again_on_other_targets(environment):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ShaderError", "WgslKernel", "wgsl_kernel", "wgsl_kernel_async"]
 
+_LARGEST_F32 = float(np.finfo(np.float32).max)
 _RANGES = {"i32": range(-(1 << 31), 1 << 31), "u32": range(1 << 32)}
 
 
@@ -32,6 +33,16 @@ def wgsl_kernel(source: str, *, name: str = "kernel", device: DeviceLike = None)
 
     It runs on `device`, else on the default device if that has WebGPU, else on the best one that has.
     A shader that does not compile raises `ShaderError`. `name` stands for the kernel in errors and profiles.
+
+    >>> scale = lm.wgsl_kernel('''
+    ... @group(0) @binding(0) var<uniform> factor: f32;
+    ... @group(0) @binding(1) var<storage, read_write> x: array<f32>;
+    ... @compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) { x[id.x] *= factor; }
+    ... ''')
+    >>> x = lm.asarray([1, 2, 3], "float32", scale.device)
+    >>> scale(x, factor=10, workgroups=3)
+    >>> x.tolist()
+    [10.0, 20.0, 30.0]
     """
     return compile_now(_source(source, name), device)
 
@@ -169,7 +180,8 @@ class WgslKernel:
             if (number := options.integer(self.name, name, value)) not in _RANGES[kind]:
                 raise ArgumentError(f"{self.name}: {name} is {number}, which is out of range for {kind}.")
             return struct.pack("<I", number % (1 << 32))
-        if not isinstance(value, numbers.Real) or not abs(float(value)) <= float(np.finfo(np.float32).max):
+        size: Any = abs(value) if isinstance(value, numbers.Real) else None
+        if size is None or not size <= _LARGEST_F32:
             raise ArgumentError(f"{self.name}: {name} is {value!r} but must be a number that is finite as an f32.")
         return struct.pack("<f", value)
 
