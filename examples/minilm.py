@@ -33,6 +33,7 @@ _SETTINGS = (
     *("hidden_size", "intermediate_size", "vocab_size", "type_vocab_size"),
     *("num_attention_heads", "num_hidden_layers", "max_position_embeddings", "layer_norm_eps"),
 )
+_MOST_BRACKETS = 200
 _MAX_WORD = 100
 _SPECIAL = re.compile(r"(\[(?:PAD|UNK|CLS|SEP|MASK)\])")
 _IDEOGRAPH = re.compile(
@@ -91,7 +92,11 @@ def _normalized(char: str) -> str:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = dict(json.loads(path.read_text(encoding="utf-8")))
+        text = path.read_text(encoding="utf-8")
+        # Deep nesting overflows a browser's stack inside json, which ends the kernel.
+        if text.count("[") + text.count("{") > _MOST_BRACKETS:
+            raise ValueError("it has far more brackets than a model's settings")
+        config = dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise lm.FormatError(f"{path} is not a JSON object: {error}") from None
     kind = config.get("model_type"), config.get("hidden_act"), config.get("position_embedding_type", "absolute")

@@ -9,7 +9,7 @@ from ..conformance.checks import sylvester, walsh
 from . import notebook_values, notebooks
 
 # Collecting the whole suite in the browser is slow, and test_conformance_notebook.py runs all of it.
-ONE_FILE = "--ignore-glob=*/test_[!a]*.py"
+ONE_FILE = "--ignore-glob=/*/test_[!a]*.py"
 
 
 def run_and_check(tab, name):

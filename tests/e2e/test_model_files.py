@@ -59,6 +59,7 @@ def setting(**changes):
         ("model.safetensors", lambda data: save({name: x[1:] for name, x in load(data).items()}), "of shape"),
         ("config.json", lambda data: data[:-5], "not a JSON object"),
         ("config.json", lambda data: b"[1]", "not a JSON object"),
+        ("config.json", lambda data: b"[" * 5000, "more brackets"),
         ("config.json", setting(model_type="gpt2"), "this is BERT"),
         ("config.json", setting(hidden_size=None), "no number for hidden_size"),
         ("vocab.txt", lambda data: b"\xff\xfe", "not a BERT vocabulary"),

@@ -29,7 +29,7 @@ from unittest import mock
 from linmat_notebooks import suite
 await lm.init()
 with {within}:
-    report = suite.run("--ignore-glob=*/test_[!h]*.py", "-k", "half_input")
+    report = suite.run("--ignore-glob=/*/test_[!h]*.py", "-k", "half_input")
 """)
 
 
