@@ -50,8 +50,9 @@ def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> array.Ar
 
 
 def require_room(device: Device, nbytes: int) -> None:
-    """Refuses a large array that `device` has no room for, before its values are put together on the host."""
+    """Refuses a large array that the host or `device` has no room for, before its values are put together."""
     if nbytes > ram.UNCHECKED_BYTES:
+        ram.require(nbytes)
         device.backend.allocate(nbytes)
 
 
