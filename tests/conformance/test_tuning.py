@@ -207,7 +207,7 @@ def test_other_devices_have_nothing_to_tune():
         "",
         "{",
         "[]",
-        "[" * 5000,
+        "[" * 100_000,
         '{"format": 2, "winners": {"one_row": "matvec_32x8x1"}}',
         '{"format": 1, "winners": 3}',
     ],

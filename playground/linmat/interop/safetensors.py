@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import dtypes, host, ram
+from .. import dtypes, host, ram, shallow_json
 from ..array import Array
 from ..device import DeviceLike, best, chosen, resolve
 from ..dtypes import NDArray
@@ -115,8 +115,8 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
         raise FormatError(f"it is truncated: {size:,} bytes do not hold its header.")
     file.seek(8)
     try:
-        header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
+        header = shallow_json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
+    except ValueError as error:
         raise FormatError(f"its header is not valid JSON: {error}") from None
     if not isinstance(header, dict):
         raise FormatError("its header is not a JSON object.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from ... import shallow_json
 from .driver import Notes
 
 _FORMAT = 1
@@ -13,8 +14,8 @@ _FORMAT = 1
 def read(notes: Notes | None) -> Mapping[str, object]:
     """Nothing, if the text is damaged or from a later version: the defaults are always right."""
     try:
-        stored = json.loads(notes.read() if notes else "")
-    except (ValueError, RecursionError):
+        stored = shallow_json.loads(notes.read() if notes else "")
+    except ValueError:
         return {}
     known = isinstance(stored, dict) and stored.get("format") == _FORMAT
     return stored["winners"] if known and isinstance(stored.get("winners"), dict) else {}
