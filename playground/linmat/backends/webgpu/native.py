@@ -116,8 +116,8 @@ def _forked() -> None:
 
 
 @cache
-def _spare_children_mesas_exit() -> None:
-    """Mesa's exit handler joins threads that a forked child lacks, and crashes it. The child now leaves before that."""
+def _spare_children_the_drivers_exit() -> None:
+    """Mesa's and NVIDIA's exit handlers crash a forked child, and NVIDIA's hangs the parent. The child leaves first."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
         os.register_at_fork(after_in_child=partial(libc.on_exit, libc._exit, None))
@@ -130,6 +130,6 @@ def _open(adapter: Any, full: bool) -> Driver:
         raise DeviceError(_fork_failure)
     driver = WgpuDriver(adapter, full)
     _drivers.add(driver)
-    if sys.platform == "linux" and "Mesa" in adapter.info["description"]:
-        _spare_children_mesas_exit()
+    if sys.platform == "linux":
+        _spare_children_the_drivers_exit()
     return driver
