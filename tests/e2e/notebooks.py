@@ -22,11 +22,15 @@ MODEL_FILES = ("model.safetensors", "config.json", "vocab.txt")
 
 # Starting a kernel costs more than running a notebook, so the next notebook joins the running one.
 OPEN = """async (path) => {
-    const { id } = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+    const previous = jupyterapp.shell.currentWidget;
+    const { id } = previous.sessionContext.session.kernel;
+    // A tab that is open already does not always take the focus. Closing one leaves its kernel running.
+    previous.dispose();
     const panel = await jupyterapp.commands.execute("docmanager:open", { path, kernel: { id } });
     await panel.context.ready;
     await panel.sessionContext.ready;
     await panel.revealed;
+    panel.content.node.focus();
     await jupyterapp.commands.execute("notebook:clear-all-cell-outputs");
 }"""
 
@@ -139,7 +143,7 @@ class Tab:
         if content:
             self.lab.page.evaluate(SAVE, [name, content])
         self.lab.page.evaluate(OPEN, name)
-        self.lab.page.wait_for_function("(path) => jupyterapp.shell.currentWidget.context.path === path", arg=name)
+        self.lab.wait_until(f"jupyterapp.shell.currentWidget?.context?.path === {name!r}")
 
     def run(self, name, content=None):
         """Choose Run All Cells with no names defined, and return what each code cell shows, by its id."""
