@@ -15,5 +15,6 @@ def bar(total: int | None, label: str, *, show: bool = True, **options: Any) -> 
         monitor_interval = 0
 
     # A notebook paints stderr red, as if something had gone wrong.
-    stream = sys.stdout if "IPython" in sys.modules else sys.stderr
+    ipython = sys.modules.get("IPython")
+    stream = sys.stdout if ipython and ipython.get_ipython() else sys.stderr
     return Bar(total=total, desc=label, disable=not show, file=stream, **{"ncols": 76, **options})
