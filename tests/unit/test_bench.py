@@ -9,6 +9,7 @@ import pytest
 
 import linmat as lm
 from linmat import cli
+from linmat.backends.protocol import without_suspending
 from linmat.bench import clock, suite, workloads
 
 from ..conformance.targets import open_target
@@ -103,7 +104,7 @@ def test_the_clock_counts_queued_work_but_not_compiling(monkeypatch):
         counts.append(i)
 
     monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
-    assert clock.finish(Queue().seconds(step)) == pytest.approx(1e-4, rel=0.01)
+    assert without_suspending(Queue().seconds(step)) == pytest.approx(1e-4, rel=0.01)
     assert counts == list(range(len(counts)))
 
 
@@ -117,7 +118,7 @@ def test_data_grows_with_the_device_and_outgrows_caches(monkeypatch, bytes_per_s
 
     monkeypatch.setattr(suite, "Data", lambda device, *sizes: sizes)
     monkeypatch.setattr(workloads, "copy", lambda sizes: workloads.Workload(*[sizes[0]] * 11))
-    assert clock.finish(suite._sized_data(open_target("cpu"), Paced()))[:2] == (mebibytes * 2**20, blocks)
+    assert without_suspending(suite._sized_data(open_target("cpu"), Paced()))[:2] == (mebibytes * 2**20, blocks)
 
 
 def test_a_notebook_gets_the_table_and_the_roofline(brief, monkeypatch):

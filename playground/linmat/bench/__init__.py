@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ..backends.protocol import without_suspending
 from ..device import DeviceLike, best, chosen, init
 from ..errors import DeviceError
-from .clock import Awaiting, Blocking, finish
+from .clock import Awaiting, Blocking
 from .results import Measurement, Results
 from .suite import measure
 
@@ -23,7 +24,7 @@ def run(device: DeviceLike = None, *, progress: bool = True) -> Results:
     place = chosen(device) or best()
     if not place.backend.can_block():
         raise DeviceError("bench.run has to wait for the GPU, and this browser cannot. Use `await bench.run_async()`.")
-    return finish(measure(place, Blocking(place), progress))
+    return without_suspending(measure(place, Blocking(place), progress))
 
 
 async def run_async(device: DeviceLike = None, *, progress: bool = True) -> Results:

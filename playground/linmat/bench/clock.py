@@ -5,15 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeVar
 
 from ..array import Array
 from ..device import Device, synchronize, synchronize_async
 from ..dtypes import NDArray
-
-T = TypeVar("T")
 
 # A run lasts at least this long, so that one wait and the browser's coarse clock hardly count.
 RUN_SECONDS = 0.05
@@ -61,13 +58,3 @@ class Awaiting(Blocking):
 
     async def read(self, array: Array) -> NDArray:
         return await array.numpy_async()
-
-
-def finish(work: Coroutine[Any, Any, T]) -> T:
-    """The result of a coroutine that never suspends. `asyncio.run` would fail inside a notebook's event loop."""
-    try:
-        work.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    raise AssertionError("a blocking benchmark awaited the event loop")
