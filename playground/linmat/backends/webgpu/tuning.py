@@ -72,7 +72,7 @@ FAMILIES = {
     # At 16 lanes a thread has 64 registers, so more than 4×4 sums would spill.
     "intel": Tuning(busy=48, large=_LOOPED_64, medium=_LOOPED_32),
     "mobile": Tuning(busy=16, large=_LOOPED_64, medium=_LOOPED_32, radix=Radix(10, 2)),
-    # A barrier costs a CPU far more than reading an operand again from its cache.
+    # Barriers are slow on SwiftShader, and this shader compiles quickly.
     "software": Tuning(busy=8, large=MANY_SMALL, medium=MANY_SMALL),
     "portable": PORTABLE,
 }
