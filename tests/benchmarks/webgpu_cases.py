@@ -8,12 +8,11 @@ from functools import lru_cache, partial
 import numpy as np
 
 import linmat as lm
+from linmat.backends.webgpu.driver import MATRICES
 from linmat.ops.prepared import prepare
 
 from . import cases
 from .timing import copies_for, seconds_within
-
-MATRICES = "subgroup-matrix"
 
 
 def open_device():
