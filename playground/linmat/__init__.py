@@ -3,10 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# `array` comes first: its methods call the operations, which refer back to it only when they run.
-from .array import Array
+from . import released
 from .backends.cpu.threads import get_num_threads, set_num_threads
-from .device import (
+from .core.errors import (
+    ArgumentError,
+    DeviceError,
+    DeviceLostError,
+    DTypeError,
+    FormatError,
+    LinmatError,
+    OutOfMemoryError,
+    ShapeError,
+)
+from .core.version import VERSION
+from .engine.array import Array
+from .engine.device import (
     Device,
     default_device,
     devices,
@@ -17,40 +28,31 @@ from .device import (
     synchronize,
     synchronize_async,
 )
-from .errors import (
-    ArgumentError,
-    DeviceError,
-    DeviceLostError,
-    DTypeError,
-    FormatError,
-    LinmatError,
-    OutOfMemoryError,
-    ShapeError,
-)
+from .engine.gpu_tensors import cuda_stream
+from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
-from .interop.gpu_tensors import cuda_stream
 from .ops.creation import asarray, empty, zeros
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
 from .ops.rows import layer_norm, rms_norm, softmax
-from .profiling import profile
 
 if TYPE_CHECKING:
     from . import bench as bench
     from . import display as display
     from . import torch as torch
+    from .engine.capture import capture
     from .interop.magic import load_ipython_extension
-    from .interop.safetensors import load_safetensors, save_safetensors
+    from .io.safetensors import load_safetensors, save_safetensors
     from .layers.dynamic import DynamicExecutor
     from .layers.executor import Executor
     from .layers.linear import Linear
     from .layers.quantized import QuantizedLinear
-    from .ops.capture import capture
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
-    from .tuner import tune, tune_async
+    from .ops.tuner import tune, tune_async
 
-__version__ = "0.1.0"
+__version__ = VERSION
+released.keep_importable()
 
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "layers", "torch")
@@ -60,12 +62,12 @@ _MODULE_OF = {
     "Linear": ".layers.linear",
     "QuantizedLinear": ".layers.quantized",
     "ShaderError": ".ops.custom",
-    "capture": ".ops.capture",
+    "capture": ".engine.capture",
     "load_ipython_extension": ".interop.magic",
-    "load_safetensors": ".interop.safetensors",
-    "save_safetensors": ".interop.safetensors",
-    "tune": ".tuner",
-    "tune_async": ".tuner",
+    "load_safetensors": ".io.safetensors",
+    "save_safetensors": ".io.safetensors",
+    "tune": ".ops.tuner",
+    "tune_async": ".ops.tuner",
     "wgsl_kernel": ".ops.custom",
     "wgsl_kernel_async": ".ops.custom",
 }

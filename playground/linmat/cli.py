@@ -10,14 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import __version__, backends
-from .device import default_device, devices, of_kind
-from .errors import DeviceError, LinmatError
+from . import backends
+from .core.errors import DeviceError, LinmatError
+from .core.version import VERSION
+from .engine.device import default_device, devices, of_kind
 
 
 def info() -> int:
     """Prints the devices and why a backend is missing. Fails if LINMAT_DEVICE names one that is."""
-    print(f"linmat {__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
+    print(f"linmat {VERSION}, Python {platform.python_version()}, NumPy {np.__version__}")
     print("\nDevices, best first:")
     for device in devices():
         print(f"  {device.name:9} {device.description}{' (software)' * device.is_software}")
@@ -48,7 +49,7 @@ def bench(device: str | None, as_json: bool, quiet: bool) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="linmat")
-    parser.add_argument("--version", action="version", version=f"linmat {__version__}")
+    parser.add_argument("--version", action="version", version=f"linmat {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="list the devices, and say why a backend is missing").set_defaults(run=info)
 

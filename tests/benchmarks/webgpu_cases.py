@@ -9,7 +9,7 @@ import numpy as np
 
 import linmat as lm
 from linmat.backends.webgpu.driver import MATRICES
-from linmat.ops.prepared import prepare
+from linmat.engine.prepared import prepare
 
 from . import cases
 from .timing import copies_for, seconds_within

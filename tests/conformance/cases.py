@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.dtypes import as_dtype
-from linmat.plan.view import View
+from linmat.core.dtypes import as_dtype
+from linmat.core.view import View
 
 from .checks import GUARD, dtypes_of, rounded
 from .targets import CPUS, SELECTED

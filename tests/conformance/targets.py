@@ -12,11 +12,11 @@ from functools import cache
 import pytest
 
 import linmat as lm
-from linmat import device as registry
 from linmat.backends import webgpu
 from linmat.backends.cpu import adapter as cpu_adapter
 from linmat.backends.webgpu.driver import Limits
-from linmat.ops.prepared import prepare
+from linmat.engine import device as registry
+from linmat.engine.prepared import prepare
 
 RESTRICTED = {"webgpu-apple-limits": Limits(workgroup_bytes=32 << 10), "webgpu-default-limits": Limits()}
 NAMES = ("cpu", "webgpu", *RESTRICTED, "cuda")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.ops.prepared import prepare
+from linmat.engine.prepared import prepare
 
 from .checks import assert_exact, guarded, integers, normal, product
 from .targets import CPUS, SELECTED, open_target

@@ -10,8 +10,8 @@ import pytest
 import linmat as lm
 from linmat.backends.cpu import kernels, library
 from linmat.backends.cpu.abi import Sizes
-from linmat.dtypes import as_dtype
-from linmat.ops.prepared import prepare
+from linmat.core.dtypes import as_dtype
+from linmat.engine.prepared import prepare
 
 from .checks import (
     ACTIVATIONS,

@@ -7,7 +7,7 @@ import pytest
 
 import linmat as lm
 from linmat.backends.cuda import tuning
-from linmat.dtypes import as_dtype
+from linmat.core.dtypes import as_dtype
 
 from .checks import (
     ACTIVATIONS,

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import linmat as lm
-from linmat.ops.prepared import prepare
+from linmat.engine.prepared import prepare
 
 from .checks import assert_exact, integers, sylvester
 from .targets import SELECTED

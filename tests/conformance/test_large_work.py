@@ -14,9 +14,9 @@ from linmat.backends.webgpu.driver import Limits
 from linmat.backends.webgpu.kernel import window
 from linmat.backends.webgpu.target import Target
 from linmat.backends.webgpu.variants import Direct, Matrices, Matvec, Radix, Small, Tile
-from linmat.dtypes import float32
+from linmat.core.dtypes import float32
+from linmat.core.view import View
 from linmat.plan.specs import Gemm, Hadamard, Scratch
-from linmat.plan.view import View
 
 from .checks import assert_exact, guarded, integers, product, transform, walsh
 from .matrix_stand_in import matrices_on

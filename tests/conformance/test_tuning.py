@@ -13,10 +13,10 @@ from linmat.backends.webgpu import gemm_choice, trials, tuner, tuning, winners
 from linmat.backends.webgpu.driver import F16, MATRICES, SUBGROUPS, Limits
 from linmat.backends.webgpu.target import Target
 from linmat.backends.webgpu.variants import Matvec, Tile
-from linmat.dtypes import as_dtype
-from linmat.ops.prepared import prepare
+from linmat.core.dtypes import as_dtype
+from linmat.core.view import View
+from linmat.engine.prepared import prepare
 from linmat.plan.specs import Gemm
-from linmat.plan.view import View
 
 from .checks import assert_exact, integers, product
 from .targets import open_target, retargeted

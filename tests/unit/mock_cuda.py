@@ -5,11 +5,11 @@ import itertools
 from contextlib import contextmanager
 
 import linmat as lm
-from linmat import device as registry
 from linmat.backends.cuda.tuning import Target
 from linmat.backends.protocol import Adapter
-from linmat.dtypes import bfloat16, float16, float32, float64
-from linmat.ops.prepared import prepare
+from linmat.core.dtypes import bfloat16, float16, float32, float64
+from linmat.engine import device as registry
+from linmat.engine.prepared import prepare
 
 CAPACITY = 256 << 20
 _GIVE_HANDLES = (

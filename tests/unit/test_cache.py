@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from linmat import cache
+from linmat.core import cache
 
 from .children import command
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat import ram
+from linmat.core import ram
 
 from .children import output_of
 

@@ -12,7 +12,7 @@ import pytest
 
 import linmat as lm
 from linmat.backends.cpu import lower
-from linmat.ops.prepared import prepare
+from linmat.engine.prepared import prepare
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets the affinity")
 

@@ -11,10 +11,10 @@ import linmat as lm
 from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
-from linmat.dtypes import bfloat16, float16, float32, float64, int32
+from linmat.core.dtypes import bfloat16, float16, float32, float64, int32
+from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
-from linmat.plan.view import View
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from linmat.backends.cuda import blas_plan, lower_fwht, tuning
 from linmat.backends.cuda.blas_plan import BlasCall, alignment, as_matrix
-from linmat.dtypes import bfloat16, float16, float32
+from linmat.core.dtypes import bfloat16, float16, float32
+from linmat.core.view import View
 from linmat.plan.specs import Gemm, Scratch
-from linmat.plan.view import View
 
 from ..conformance.checks import transform
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat import device as registry
 from linmat.backends import webgpu
 from linmat.backends.webgpu import native
+from linmat.engine import device as registry
 
 from ..conformance.targets import open_target
 
@@ -124,7 +124,7 @@ def test_the_environment_sets_the_default():
 
 
 def test_import_opens_no_device_and_loads_nothing_optional():
-    done = run("-c", "import sys, linmat; print(len(linmat.device._by_adapter), *sys.modules)")
+    done = run("-c", "import sys, linmat; print(len(linmat.engine.device._by_adapter), *sys.modules)")
     adapters, *loaded = done.stdout.split()
     assert adapters == "0"
     heavy = {"torch", "dask", "distributed", "tqdm", "wgpu", "cuda", "IPython", "ml_dtypes", "coremltools", "asyncio"}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat import profiling
+from linmat.engine import profiling
 
 from ..conformance.targets import open_target
 

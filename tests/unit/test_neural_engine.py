@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends import neural_engine
+from linmat.backends.coreml import neural_engine
 
 FORMS = ["constant", "oi", "io"]
 # The square one would hide a wrong layout from a check of shapes alone.
@@ -148,7 +148,7 @@ def test_bad_programs_are_refused(sizes, options, error, message):
 
 
 def test_import_leaves_coremltools_alone():
-    code = "import sys, linmat.backends.neural_engine; print('coremltools' in sys.modules)"
+    code = "import sys, linmat.backends.coreml.neural_engine; print('coremltools' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

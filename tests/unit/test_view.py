@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
-from linmat.dtypes import float32
-from linmat.plan.view import View, broadcast_shapes, in_memory_order
+from linmat.core.dtypes import float32
+from linmat.core.view import View, broadcast_shapes, in_memory_order
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

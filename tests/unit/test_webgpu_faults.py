@@ -87,7 +87,7 @@ def test_a_device_lost_at_any_step_is_a_typed_error(gpu):
 def test_a_forked_child_may_drop_its_arrays_and_exit(gpu):
     code = """
     import signal, warnings
-    from linmat.ops.prepared import prepare
+    from linmat.engine.prepared import prepare
     warnings.simplefilter("ignore", DeprecationWarning)
     faulthandler.cancel_dump_traceback_later()
     y = lm.asarray([1.0], device=gpu) + 1

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
-from linmat.progress import bar
+from linmat.core.progress import bar
 
 _BROWSER_CACHE = "linmat-models"
 

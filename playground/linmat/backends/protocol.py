@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from ..dtypes import DType, NDArray
+from ..core.dtypes import DType, NDArray
 from ..plan.specs import Hadamard, Scratch, Spec
 
 Buffer: TypeAlias = Any

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..backends.protocol import without_suspending
-from ..device import DeviceLike, best, chosen, init
-from ..errors import DeviceError
+from ..core.errors import DeviceError
+from ..engine.device import DeviceLike, best, chosen, init
 from .clock import Awaiting, Blocking
 from .results import Measurement, Results
 from .suite import measure

@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Callable
 from time import perf_counter
 
-from ..array import Array
-from ..device import Device, synchronize, synchronize_async
-from ..dtypes import NDArray
+from ..core.dtypes import NDArray
+from ..engine.array import Array
+from ..engine.device import Device, synchronize, synchronize_async
 
 # A run lasts at least this long, so that one wait and the browser's coarse clock hardly count.
 RUN_SECONDS = 0.05

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__
 from ..backends.cpu.threads import get_num_threads
-from ..device import Device
+from ..core.version import VERSION
 from ..display import charts, markup
+from ..engine.device import Device
 
 _HEADER = ("Work", "Shape", "Time", "GFLOP/s", "GB/s", "vs NumPy", "vs copy")
 
@@ -59,7 +59,7 @@ class Results:
     def to_dict(self) -> dict[str, Any]:
         """What `linmat bench --json` prints."""
         return {
-            "linmat": __version__,
+            "linmat": VERSION,
             "python": platform.python_version(),
             "numpy": np.__version__,
             "cpu_threads": get_num_threads(),

@@ -8,9 +8,9 @@ from time import perf_counter
 
 import numpy as np
 
-from ..device import Device, empty_cache
-from ..errors import DeviceError
-from ..progress import bar
+from ..core.errors import DeviceError
+from ..core.progress import bar
+from ..engine.device import Device, empty_cache
 from . import workloads
 from .clock import Clock
 from .results import Measurement, Results

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..array import Array
-from ..device import Device
-from ..dtypes import NDArray
+from ..core.dtypes import NDArray
+from ..engine.array import Array
+from ..engine.device import Device
 from ..ops.creation import asarray, empty, zeros
 from ..ops.hadamard import fwht, hadamard
 from ..ops.products import linear

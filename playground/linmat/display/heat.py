@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import NDArray
-from ..errors import DTypeError
-from ..plan.view import Shape
+from ..core.dtypes import NDArray
+from ..core.errors import DTypeError
+from ..core.view import Shape
 from .markup import BLUE, ORANGE, RULE, Html, card, grid, note, rgba, tag
 
 MOST_ROWS, MOST_COLUMNS = 128, 512

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .. import recording
-from ..dtypes import decode
-from ..errors import DeviceError, OutOfMemoryError
+from ..core.dtypes import decode
+from ..core.errors import DeviceError, OutOfMemoryError
+from ..engine import recording
 from . import heat
 from .markup import Html, bar, card, duration, note, size, table, tag
 
 if TYPE_CHECKING:
-    from ..array import Array
-    from ..device import Device
+    from ..engine.array import Array
+    from ..engine.device import Device
+    from ..engine.profiling import Profile
     from ..layers.linear import Linear
     from ..layers.quantized import QuantizedLinear
-    from ..profiling import Profile
 
 _MOST_KERNELS = 30
 

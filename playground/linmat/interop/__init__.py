@@ -1,1 +1,1 @@
-"""Exchange with files and other libraries."""
+"""Ways in from other tools: DLPack, Dask and IPython."""

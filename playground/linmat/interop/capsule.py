@@ -6,7 +6,7 @@ import ctypes
 from functools import cache
 from typing import Any
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 UINT, FLOAT, BFLOAT = 1, 2, 4

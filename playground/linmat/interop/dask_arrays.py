@@ -11,20 +11,19 @@ import dask.array as da
 import numpy as np
 from dask.utils import parse_bytes
 
-from .. import host, recording
-from ..array import Array
-from ..device import DeviceLike, resolve
-from ..dtypes import DType, as_dtype, of_host, to_numpy
-from ..errors import ShapeError
+from ..core.dtypes import DType, as_dtype, of_host, to_numpy
+from ..core.errors import ShapeError
+from ..core.view import Shape
+from ..engine import gpu_tensors, host, recording
+from ..engine.array import Array
+from ..engine.device import DeviceLike, resolve
+from ..engine.promotion import Kind, outcome
 from ..layers.parameter import Parameter, read
-from ..ops.promotion import Kind, outcome
 from ..plan.hadamard import Transform
 from ..plan.operation import Operation
 from ..plan.products import Affine
 from ..plan.quantized import QuantizedAffine
 from ..plan.rows import Normalize
-from ..plan.view import Shape
-from . import gpu_tensors
 from .dask_tasks import Constant, Task
 
 _OUTPUTS = -1

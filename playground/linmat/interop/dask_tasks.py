@@ -6,14 +6,14 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from ..array import Array
-from ..device import Device, automatic, chosen
-from ..dtypes import DType, NDArray, to_numpy
+from ..core.dtypes import DType, NDArray, to_numpy
+from ..engine import gpu_tensors
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import Device, automatic, chosen
+from ..engine.promotion import Outcome
 from ..layers.parameter import Parameter
-from ..ops.call import call
-from ..ops.promotion import Outcome
 from ..plan.operation import Operation
-from . import gpu_tensors
 
 # Weights that no computation holds any more stay on a worker's device, up to these limits, for the next one.
 KEPT_BYTES = 1 << 30

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, recording
-from ..device import resolve
-from ..dtypes import DType, bfloat16, float16, float32, float64, int32
-from ..errors import ArgumentError, DeviceError, DTypeError, ExportError
-from ..plan.view import Shape, View
-from ..storage import Storage, require_alive
+from ..core.dtypes import DType, bfloat16, float16, float32, float64, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError, ExportError
+from ..core.view import Shape, View
+from ..engine import array, host, recording
+from ..engine.device import resolve
+from ..engine.storage import Storage, require_alive
 from . import capsule
 from .capsule import BFLOAT, CPU, CUDA, CUDA_MANAGED, FLOAT, UINT
 

@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from ..device import init, of_kind
-from ..errors import ArgumentError, DeviceError
+from ..core.errors import ArgumentError, DeviceError
+from ..engine.device import init, of_kind
 from ..ops import custom
 from ..plan.wgsl_errors import Source
 

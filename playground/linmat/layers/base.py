@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import host
-from ..array import Array
-from ..device import Device, DeviceLike, automatic, chosen, resolve
-from ..dtypes import DType
-from ..ops import options
+from ..core import options
+from ..core.dtypes import DType
+from ..engine import host
+from ..engine.array import Array
+from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
 from ..plan.operation import Operation
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..dtypes import NDArray
+from ..core.dtypes import NDArray
 from ..plan.quantized import largest_code
 from ..plan.specs import UNIT
 

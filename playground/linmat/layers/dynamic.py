@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .. import host, recording
-from ..array import Array
-from ..backends import neural_engine
-from ..device import DeviceLike
-from ..dtypes import as_dtype, float16, float32
-from ..errors import ArgumentError, ShapeError
-from ..interop import gpu_tensors
-from ..ops import options
-from ..ops.call import call
+from ..backends.coreml import neural_engine
+from ..core import options
+from ..core.dtypes import as_dtype, float16, float32
+from ..core.errors import ArgumentError, ShapeError
+from ..engine import gpu_tensors, host, recording
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import DeviceLike
+from ..engine.profiling import Report
 from ..ops.creation import empty, zeros
 from ..ops.gather import gather
 from ..plan.products import Affine
-from ..profiling import Report
 from .executor_base import LINEAR, ExecutorBase, batch_of, run_on_neural_engine, shape_of
 from .table import Table
 

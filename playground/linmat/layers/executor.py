@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import host
-from ..array import Array
-from ..backends import neural_engine
-from ..device import Device
-from ..dtypes import DType, NDArray, as_dtype, float16, float32, float64
-from ..errors import ShapeError
-from ..interop import gpu_tensors
+from ..backends.coreml import neural_engine
+from ..core import options
+from ..core.dtypes import DType, NDArray, as_dtype, float16, float32, float64
+from ..core.errors import ShapeError
+from ..engine import gpu_tensors, host
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import Device
+from ..engine.profiling import Report
+from ..engine.promotion import Kind, outcome
 from ..interop.dlpack import from_dlpack
-from ..ops import options
-from ..ops.call import call
-from ..ops.promotion import Kind, outcome
-from ..profiling import Report
 from .executor_base import LINEAR, ExecutorBase, batch_of, run_on_neural_engine, shape_of
 from .parameter import Parameter, read
 

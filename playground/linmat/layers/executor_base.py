@@ -7,20 +7,19 @@ import threading
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
-from .. import host
-from ..array import Array
-from ..backends import neural_engine
-from ..device import Device, DeviceLike, automatic, chosen, resolve
-from ..dtypes import DType, NDArray, float16
-from ..errors import ArgumentError, DeviceError, ShapeError
-from ..interop import gpu_tensors
-from ..ops import options
-from ..ops.call import call
+from ..backends.coreml import neural_engine
+from ..core import options
+from ..core.dtypes import DType, NDArray, float16
+from ..core.errors import ArgumentError, DeviceError, ShapeError
+from ..core.view import Shape
+from ..engine import gpu_tensors, host
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
+from ..engine.profiling import Report
 from ..ops.creation import asarray, empty
 from ..plan.elementwise import Arithmetic
 from ..plan.products import Affine
-from ..plan.view import Shape
-from ..profiling import Report
 from .parameter import read
 
 LINEAR = Affine("linear", False, None)

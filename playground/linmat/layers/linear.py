@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import recording
-from ..array import Array
-from ..device import Device, DeviceLike
-from ..dtypes import DType, NDArray, as_dtype, decode, float32
-from ..errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
-from ..interop import gpu_tensors
-from ..ops import options
-from ..ops.call import call
+from ..core import options
+from ..core.dtypes import DType, NDArray, as_dtype, decode, float32
+from ..core.errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
+from ..engine import gpu_tensors, recording
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import Device, DeviceLike
 from ..plan.products import Affine
 from . import state
 from .base import Layer

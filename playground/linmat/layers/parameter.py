@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import host, recording
-from ..array import Array
-from ..device import Device, resolve
-from ..dtypes import DType, NDArray, bfloat16, decode, float64
-from ..errors import DTypeError
-from ..interop import gpu_tensors
+from ..core.dtypes import DType, NDArray, bfloat16, decode, float64
+from ..core.errors import DTypeError
+from ..core.view import View
+from ..engine import gpu_tensors, host, recording
+from ..engine.array import Array
+from ..engine.device import Device, resolve
+from ..engine.storage import Storage
 from ..ops.creation import from_bits
-from ..plan.view import View
-from ..storage import Storage
 
 
 def read(data: Any, what: str) -> tuple[NDArray, DType | None]:

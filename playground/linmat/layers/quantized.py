@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..array import Array
-from ..device import DeviceLike
-from ..dtypes import NDArray, decode, float32, float64, int32
-from ..errors import ArgumentError, FormatError, ShapeError
-from ..interop import gpu_tensors
-from ..ops import options
-from ..ops.call import call
+from ..core import options
+from ..core.dtypes import NDArray, decode, float32, float64, int32
+from ..core.errors import ArgumentError, FormatError, ShapeError
+from ..engine import gpu_tensors
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import DeviceLike
 from ..ops.hadamard import fwht, ifwht
 from ..plan import bases
 from ..plan.quantized import QuantizedAffine, largest_code

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..array import Array
-from ..device import Device
-from ..dtypes import NDArray
-from ..errors import ArgumentError, FormatError
+from ..core.dtypes import NDArray
+from ..core.errors import ArgumentError, FormatError
+from ..engine.array import Array
+from ..engine.device import Device
 
 
 def text(value: str) -> NDArray:

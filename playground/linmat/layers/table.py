@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import recording
-from ..array import Array
-from ..device import Device, resolve
-from ..dtypes import DType
-from ..errors import ArgumentError
-from ..interop import gpu_tensors
+from ..core.dtypes import DType
+from ..core.errors import ArgumentError
+from ..engine import gpu_tensors, recording
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import Device, resolve
+from ..engine.storage import require_alive
 from ..ops import ids
-from ..ops.call import call
 from ..ops.creation import asarray, from_bits
 from ..ops.gather import take
 from ..plan.gather import Put
-from ..storage import require_alive
 from .parameter import narrowed, read
 
 

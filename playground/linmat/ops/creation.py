@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, ram, recording
-from ..device import Device, DeviceLike, best, chosen, resolve
-from ..dtypes import DType, NDArray, as_dtype, encode, float32, float64, int32
-from ..interop import gpu_tensors
+from ..core import options, ram
+from ..core.dtypes import DType, NDArray, as_dtype, encode, float32, float64, int32
+from ..core.view import View
+from ..engine import array, gpu_tensors, host, recording
+from ..engine.call import call
+from ..engine.device import Device, DeviceLike, best, chosen, resolve
+from ..engine.storage import Storage, upload
 from ..plan.elementwise import Arithmetic
-from ..plan.view import View
-from ..storage import Storage, upload
-from . import ids, options
-from .call import call
+from . import ids
 
 # Vectors up to this size keep a host copy, so that `signs` can be checked without waiting for the GPU.
 _MIRROR_BYTES = 1 << 18

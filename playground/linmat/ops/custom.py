@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import array, profiling, recording
-from ..device import Device, DeviceLike, chosen, init, resolve
-from ..dtypes import float16, float32, int32
-from ..errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..core import options
+from ..core.dtypes import float16, float32, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..engine import array, profiling, recording
+from ..engine.call import distance
+from ..engine.device import Device, DeviceLike, chosen, init, resolve
+from ..engine.storage import require_alive
 from ..plan import wgsl
 from ..plan.wgsl_errors import ShaderError, Source
-from ..storage import require_alive
-from . import elementwise, options
-from .call import distance
+from . import elementwise
 
 if TYPE_CHECKING:
     from ..backends.webgpu.backend import WebGpuBackend

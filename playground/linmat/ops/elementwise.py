@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..dtypes import int32
+from ..core import options
+from ..core.dtypes import int32
+from ..core.view import Shape
+from ..engine.call import call
 from ..plan.elementwise import Arithmetic
-from ..plan.view import Shape
-from . import ids, options
-from .call import call
+from . import ids
 
 
 def copy(source: Any, *, out: Any = None, dtype: Any = None, shape: Shape = ()) -> Any:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import array, host, recording
-from ..device import DeviceLike
-from ..dtypes import int32
+from ..core import options
+from ..core.dtypes import int32
+from ..engine import array, host, recording
+from ..engine.call import call
+from ..engine.device import DeviceLike
+from ..engine.profiling import Report
 from ..plan.gather import Take
-from ..profiling import Report
 from . import ids as row_ids
-from . import options
-from .call import call
 
 
 def take(table: Any, ids: Any, *, out: Any = None, out_dtype: Any = None, device: DeviceLike = None) -> Any:

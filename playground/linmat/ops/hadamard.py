@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, ram, recording
-from ..device import DeviceLike
-from ..dtypes import NDArray, as_dtype, decode, float64, to_numpy
-from ..errors import ArgumentError, OutOfMemoryError, ShapeError
-from ..interop import gpu_tensors
+from ..core import options, ram
+from ..core.dtypes import NDArray, as_dtype, decode, float64, to_numpy
+from ..core.errors import ArgumentError, OutOfMemoryError, ShapeError
+from ..engine import array, gpu_tensors, host, recording
+from ..engine.call import call
+from ..engine.device import DeviceLike
 from ..plan import bases
 from ..plan.bases import Base
 from ..plan.hadamard import Transform
-from . import options
-from .call import call
 
 
 def fwht(

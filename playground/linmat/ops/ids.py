@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, ram, recording
-from ..dtypes import NDArray, int32
-from ..errors import ArgumentError, DeviceError, DTypeError, IndexingError
-from ..interop import gpu_tensors
-from ..storage import Storage, require_alive, send
+from ..core import ram
+from ..core.dtypes import NDArray, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError, IndexingError
+from ..engine import array, gpu_tensors, host, recording
+from ..engine.storage import Storage, require_alive, send
 from . import creation
 
 

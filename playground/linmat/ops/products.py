@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..device import DeviceLike
-from ..errors import ArgumentError
+from ..core import options
+from ..core.errors import ArgumentError
+from ..engine.call import call
+from ..engine.device import DeviceLike
 from ..plan.products import Affine, Product
 from ..plan.specs import ACTIVATIONS
-from . import options
-from .call import call
 
 # Small products are called often enough for the making of these values to show.
 _MATMUL = {precision: Product("matmul", precision == "fast") for precision in ("full", "fast")}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..device import DeviceLike
-from ..errors import ArgumentError
+from ..core import options
+from ..core.errors import ArgumentError
+from ..engine.call import call
+from ..engine.device import DeviceLike
 from ..plan.rows import Normalize
-from . import options
-from .call import call
 
 _MAX_EPS = float(np.finfo(np.float32).max)
 

@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from ..dtypes import NDArray
+from ..core.dtypes import NDArray
 
 MAX_ORDER = 2048
 

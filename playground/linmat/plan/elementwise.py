@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..errors import ShapeError
+from ..core.errors import ShapeError
+from ..core.view import Shape, View, broadcast_shapes, in_memory_order
 from .specs import Elementwise, Scratch, Spec
-from .view import Shape, View, broadcast_shapes, in_memory_order
 
 
 def elementwise(op: str, inputs: Sequence[View | float], out: View) -> Elementwise:

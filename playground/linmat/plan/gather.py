@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import ShapeError
+from ..core.errors import ShapeError
+from ..core.view import Shape, View, merge_axes
 from .operation import IDS
 from .specs import Gather, Scratch, Spec
-from .view import Shape, View, merge_axes
 
 
 class Take(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import NDArray, accumulator
-from ..errors import ShapeError
+from ..core.dtypes import NDArray, accumulator
+from ..core.errors import ShapeError
+from ..core.view import Shape, View, in_memory_order, normalize_axis
 from . import bases, products
 from .bases import Base, is_power_of_two
 from .elementwise import copy, elementwise
 from .operation import SIGNS
 from .specs import Gemm, Hadamard, Reorder, Scratch, Spec
-from .view import Shape, View, in_memory_order, normalize_axis
 
 
 class Transform(NamedTuple):

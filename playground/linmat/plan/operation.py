@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+from ..core.view import Shape, View
 from .specs import Scratch, Spec
-from .view import Shape, View
 
 # Operands of these names have no say in the result's dtype. Ids and codes are int32.
 SIGNS, IDS, CODES, SCALES, SHIFT = "signs", "ids", "codes", "scales", "the layer's bias"

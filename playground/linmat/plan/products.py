@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..errors import ShapeError
+from ..core.errors import ShapeError
+from ..core.view import Shape, View, broadcast_shapes, merge_axes, require_broadcastable
 from .specs import Gemm, Scratch, Spec
-from .view import Shape, View, broadcast_shapes, merge_axes, require_broadcastable
 
 
 class Product(NamedTuple):

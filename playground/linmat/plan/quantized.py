@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..dtypes import float32, int32
+from ..core.dtypes import float32, int32
+from ..core.view import Shape, View, ceil_div
 from .elementwise import copy
 from .hadamard import Transform
 from .operation import CODES, SCALES, SHIFT, SIGNS
 from .products import Affine
 from .specs import UNIT, Quantize, QuantizedGemm, Scratch, Spec
-from .view import Shape, View, ceil_div
 
 
 def largest_code(bits: int) -> int:

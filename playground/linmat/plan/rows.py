@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import ShapeError
+from ..core.errors import ShapeError
+from ..core.view import Shape, View, in_memory_order, normalize_axis
 from .specs import RowOp, Scratch, Spec
-from .view import Shape, View, in_memory_order, normalize_axis
 
 
 class Normalize(NamedTuple):

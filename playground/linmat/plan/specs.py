@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..dtypes import DType
+from ..core.dtypes import DType
+from ..core.view import Shape, View
 from .bases import Base
-from .view import Shape, View
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 ROW_OPS = ("softmax", "layer_norm", "rms_norm")

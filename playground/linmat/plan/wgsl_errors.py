@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 
 Place = tuple[int, int]
 """A line and a column of the shader's text, counted from 1."""

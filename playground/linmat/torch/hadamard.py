@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..array import Array
-from ..errors import ArgumentError, DeviceError, ShapeError
+from ..core.errors import ArgumentError, DeviceError, ShapeError
+from ..core.view import normalize_axis
+from ..engine.array import Array
 from ..ops import hadamard as plain
-from ..plan.view import normalize_axis
 from . import operators
 
 _OPPOSITE_NORM = {"backward": "forward", "forward": "backward"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..errors import ArgumentError, DeviceError, DTypeError
+from ..core.errors import ArgumentError, DeviceError, DTypeError
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..array import Array
-from ..device import resolve
-from ..dtypes import int32
-from ..errors import ArgumentError, LinmatError, ShapeError
-from ..interop import gpu_tensors
+from ..core.dtypes import int32
+from ..core.errors import ArgumentError, LinmatError, ShapeError
+from ..core.view import View
+from ..engine import gpu_tensors
+from ..engine.array import Array
+from ..engine.call import call
+from ..engine.device import resolve
+from ..engine.storage import Storage
 from ..layers import codes as packing
 from ..layers import quantized as layers
-from ..ops.call import call
 from ..plan.quantized import QuantizedAffine
-from ..plan.view import View
-from ..storage import Storage
 from . import operators
 from .hadamard import ifwht
 from .products import linear

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import ArgumentError, DeviceError, LinmatError
+from ..core.errors import ArgumentError, DeviceError, LinmatError
+from ..core.progress import bar
 from ..layers import quantized as layers
-from ..progress import bar
 from .quantized import QuantizedLinear
 
 

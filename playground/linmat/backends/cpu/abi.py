@@ -6,9 +6,9 @@ import math
 from ctypes import Structure, c_double, c_ssize_t
 from typing import Any, NamedTuple
 
-from ...dtypes import DType, bfloat16, float16, float32, float64
+from ...core.dtypes import DType, bfloat16, float16, float32, float64
+from ...core.view import Shape, View
 from ...plan.specs import ACTIVATIONS, Gemm, Hadamard, QuantizedGemm
-from ...plan.view import Shape, View
 from .activations import erfc_series
 
 MAX_BATCH_AXES = 6

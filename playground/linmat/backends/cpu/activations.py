@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from ...dtypes import NDArray
+from ...core.dtypes import NDArray
 
 # erfc underflows in float64 soon after this.
 _LARGEST = 26.0

@@ -9,8 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from ...dtypes import bfloat16, float16, float32, float64
-from ...errors import ArgumentError
+from ...core.dtypes import bfloat16, float16, float32, float64
+from ...core.errors import ArgumentError
 from ..protocol import Adapter
 from . import library, threads
 from .backend import CpuBackend

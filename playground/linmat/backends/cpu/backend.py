@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ... import ram
-from ...dtypes import NDArray
+from ...core import ram
+from ...core.dtypes import NDArray
 from ...plan.specs import Gemm, Hadamard, Scratch, Spec
 from ..protocol import Launch, Timer
 from . import deep

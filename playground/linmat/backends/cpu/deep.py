@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...dtypes import NDArray, accumulator, float64
+from ...core.dtypes import NDArray, accumulator, float64
+from ...core.view import View
 from ...plan import products
 from ...plan.specs import Gemm, Scratch
-from ...plan.view import View
 from ..protocol import Launch
 from . import kernels
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dtypes import NDArray
+from ...core.dtypes import NDArray
 
 
 class Panels(NamedTuple):

@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ... import ram
-from ...dtypes import DType, NDArray, accumulator, bfloat16, decode, encode
-from ...errors import OutOfMemoryError
+from ...core import ram
+from ...core.dtypes import DType, NDArray, accumulator, bfloat16, decode, encode
+from ...core.errors import OutOfMemoryError
+from ...core.view import View, broadcast_shapes
 from ...plan import hadamard, products
 from ...plan.rows import views_of
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from ...plan.view import View, broadcast_shapes
 from ..protocol import Launch
 from . import quantized_numpy
 from .activations import ACTIVATIONS

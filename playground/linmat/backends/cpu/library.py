@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...dtypes import DType
+from ...core.dtypes import DType
 from .abi import Sizes
 
 # The folder is installed inside linmat, but a type checker finds it where the checkout has it.

@@ -11,11 +11,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ... import ram
-from ...dtypes import DType, NDArray, accumulator, float32
+from ...core import ram
+from ...core.dtypes import DType, NDArray, accumulator, float32
+from ...core.view import View
 from ...plan import hadamard, products
 from ...plan.specs import Gemm, Hadamard, QuantizedGemm, Scratch, Spec
-from ...plan.view import View
 from ..protocol import Launch
 from . import abi, lower_quantized, threads
 from .frozen import Frozen, Panels

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from ctypes import Structure
 
-from ...dtypes import float32
-from ...errors import OutOfMemoryError
+from ...core.dtypes import float32
+from ...core.errors import OutOfMemoryError
+from ...core.view import View
 from ...plan.specs import Gemm, QuantizedGemm
-from ...plan.view import View
 from . import abi
 
 # Up to this many rows of floats, decoding the weights in registers beats unpacking panels of them.

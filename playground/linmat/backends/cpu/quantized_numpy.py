@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...dtypes import NDArray, decode, encode
+from ...core.dtypes import NDArray, decode, encode
+from ...core.view import View
 from ...plan.specs import Quantize, QuantizedGemm
-from ...plan.view import View
 from .activations import ACTIVATIONS
 
 # Weights are widened, and activations rounded, this many at a time, so that no full-size float copy ever exists.

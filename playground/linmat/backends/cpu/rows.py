@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ...dtypes import NDArray
+from ...core.dtypes import NDArray
 
 
 def softmax(x: NDArray) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import operator
 import os
 
-from ...errors import ArgumentError
+from ...core.errors import ArgumentError
 
 _MOST = 1024
 

@@ -6,8 +6,8 @@ import importlib.util
 from collections.abc import Sequence
 from functools import cache, partial
 
-from ...dtypes import bfloat16, float16, float32, float64
-from ...errors import DeviceError
+from ...core.dtypes import bfloat16, float16, float32, float64
+from ...core.errors import DeviceError
 from ..protocol import Adapter, Backend
 from .tuning import Target
 

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 from cuda.bindings import driver
 
-from ...dtypes import NDArray
-from ...errors import DeviceError
+from ...core.dtypes import NDArray
+from ...core.errors import DeviceError
 from ...plan.specs import Gemm, Hadamard, Scratch, Spec
 from ..protocol import Launch, Timer
 from . import lower_base, lower_gemm

@@ -12,11 +12,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...dtypes import DType, float32, promote
+from ...core.dtypes import DType, float32, promote
+from ...core.view import View
 from ...plan.elementwise import copy
 from ...plan.products import map_views, transposed, views_of
 from ...plan.specs import Gemm, Scratch
-from ...plan.view import View
 from .kernel import Kernel
 from .lower_elementwise import elementwise, epilogue, real
 

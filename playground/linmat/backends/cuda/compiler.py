@@ -12,8 +12,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from ...cache import folder, write_atomically
-from ...errors import DeviceError
+from ...core.cache import folder, write_atomically
+from ...core.errors import DeviceError
 from .kernel import Source
 
 _MAX_CACHED_FILES = 2048

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from cuda.bindings import driver
 
-from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
 _Result = driver.CUresult
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import float32, float64
-from ...errors import DeviceError, OutOfMemoryError
+from ...core.dtypes import float32, float64
+from ...core.errors import DeviceError, OutOfMemoryError
 from .blas_plan import BlasCall, alignment, as_matrix
 
 WORKSPACE_BYTES = 32 << 20

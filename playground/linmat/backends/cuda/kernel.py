@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import OutOfMemoryError
-from ...plan.view import View
+from ...core.errors import OutOfMemoryError
+from ...core.view import View
 
 # These mirror native/cuda/common.cuh and the enums beside it.
 AXES = 8

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from cuda.bindings import driver
 
-from ...errors import DeviceError, DeviceLostError
-from ...plan.view import View
+from ...core.errors import DeviceError, DeviceLostError
+from ...core.view import View
 from . import compiler, cublaslt
 from .blas_plan import BlasCall
 from .context import Context

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...core.view import ceil_div
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
 from ...plan.specs import Hadamard
-from ...plan.view import ceil_div
 from . import tuning
 from .kernel import Kernel, Source
 from .lower_fwht import dense_operands, is_dense

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ...dtypes import DType, accumulator
+from ...core.dtypes import DType, accumulator
+from ...core.view import View, ceil_div, in_memory_order
 from ...plan.specs import Elementwise, Gather, Gemm, Reorder
-from ...plan.view import View, ceil_div, in_memory_order
 from .kernel import AXES, CODES, Kernel, Source, peel
 
 THREADS = 256

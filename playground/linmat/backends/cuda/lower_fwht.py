@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...dtypes import DType, float64
+from ...core.dtypes import DType, float64
+from ...core.view import View, ceil_div
 from ...plan.hadamard import two_passes
 from ...plan.specs import Hadamard, Scratch
-from ...plan.view import View, ceil_div
 from . import tuning
 from .kernel import AXES, Kernel, Source, peel
 from .lower_elementwise import THREADS, real

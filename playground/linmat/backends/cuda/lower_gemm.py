@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...dtypes import bfloat16, float32
+from ...core.dtypes import bfloat16, float32
+from ...core.view import View, ceil_div
 from ...plan.products import transposed
 from ...plan.specs import Gemm, Scratch
-from ...plan.view import View, ceil_div
 from . import blas_plan, tuning
 from .kernel import AXES, CODES, Kernel, Source, peel
 from .lower_elementwise import THREADS, real

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...errors import OutOfMemoryError
+from ...core.errors import OutOfMemoryError
+from ...core.view import ceil_div
 from ...plan.specs import UNIT, Quantize, QuantizedGemm
-from ...plan.view import ceil_div
 from . import tuning
 from .kernel import CODES, Kernel, Source
 from .lower_elementwise import THREADS

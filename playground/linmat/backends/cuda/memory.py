@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ...errors import LinmatError, OutOfMemoryError
+from ...core.errors import LinmatError, OutOfMemoryError
 from ..sizes import size_class
 from .context import Context, Event
 from .streams import PER_THREAD, Stream

@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ...errors import DeviceError
+from ...core.errors import DeviceError
 from .context import Context, Event
 
 # CUDA's and DLPack's names for the two default streams.

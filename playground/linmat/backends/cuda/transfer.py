@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from ...dtypes import NDArray
+from ...core.dtypes import NDArray
 from .context import Context, Event
 from .streams import Stream
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from ...dtypes import DType
+from ...core.dtypes import DType
 
 
 class Matvec(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ...dtypes import bfloat16, float16, float32
+from ...core.dtypes import bfloat16, float16, float32
 from ..protocol import Adapter, Backend, without_suspending
 from . import tuning
 from .driver import COMPILING, MATRICES, Driver, Found, Limits

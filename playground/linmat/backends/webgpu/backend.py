@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...dtypes import NDArray
-from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.dtypes import NDArray
+from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
 from ..protocol import Launch, Steps, Timer, Tuned
 from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, pacing, winners

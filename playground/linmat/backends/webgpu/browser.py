@@ -13,8 +13,8 @@ from typing import Any
 from pyodide.code import run_js
 from pyodide.ffi import JsException, can_run_sync, create_once_callable, run_sync
 
-from ...dtypes import NDArray
-from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.dtypes import NDArray
+from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import CANNOT_BLOCK
 from ..sizes import size_class
 from .driver import LIMIT_NAMES, Batch, CompileError, Driver, Found, Limits, Stamps, word_range

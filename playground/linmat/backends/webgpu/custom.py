@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ...errors import ArgumentError, DeviceError, DeviceLostError, OutOfMemoryError
-from ...plan.view import View
+from ...core.errors import ArgumentError, DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.view import View
 from ...plan.wgsl import Shader
 from ..protocol import Launch
 from .backend import WebGpuBackend

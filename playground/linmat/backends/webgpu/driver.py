@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ...dtypes import NDArray
-from ...errors import DeviceError
+from ...core.dtypes import NDArray
+from ...core.errors import DeviceError
 
 Handle: TypeAlias = Hashable
 """A driver's own name for a GPU buffer."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ...dtypes import float16
+from ...core.dtypes import float16
+from ...core.view import ceil_div
 from ...plan.products import transposed
 from ...plan.specs import Gemm
-from ...plan.view import ceil_div
 from . import tuning
 from .gemm_kernels import MATVEC_ROWS, along_k, reach, tile_count
 from .target import Target

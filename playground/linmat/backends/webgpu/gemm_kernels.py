@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...dtypes import float32
+from ...core.dtypes import float32
+from ...core.view import View, ceil_div
 from ...plan.products import views_of
 from ...plan.specs import Gemm, Scratch
-from ...plan.view import View, ceil_div
 from .kernel import Kernel
 from .variants import SHADERS, Direct, Matrices, Matvec, Product, Small, Tile, needs
 

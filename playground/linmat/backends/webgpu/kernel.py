@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dtypes import float16
-from ...errors import OutOfMemoryError
-from ...plan.view import View, ceil_div
+from ...core.dtypes import float16
+from ...core.errors import OutOfMemoryError
+from ...core.view import View, ceil_div
 from . import template
 from .driver import F16, MATRICES, SUBGROUPS
 

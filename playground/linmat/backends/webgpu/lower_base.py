@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from ...core.view import ceil_div
 from ...plan.hadamard import views_of
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
 from ...plan.specs import Hadamard
-from ...plan.view import ceil_div
 from .kernel import Kernel
 from .lower_fwht import narrow
 from .target import Target, halves

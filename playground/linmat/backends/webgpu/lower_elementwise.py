@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ...errors import OutOfMemoryError
+from ...core.errors import OutOfMemoryError
+from ...core.view import View, ceil_div
 from ...plan.specs import Elementwise, Gather, Reorder
-from ...plan.view import View, ceil_div
 from .kernel import Kernel
 from .target import Target, halves
 

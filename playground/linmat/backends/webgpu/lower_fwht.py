@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...dtypes import float32
+from ...core.dtypes import float32
+from ...core.view import View, ceil_div
 from ...plan.elementwise import elementwise as describe
 from ...plan.hadamard import map_views, simplify, two_passes, views_of
 from ...plan.specs import Hadamard, Scratch
-from ...plan.view import View, ceil_div
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target, halves

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...dtypes import float32
+from ...core.dtypes import float32
+from ...core.view import ceil_div
 from ...plan.products import map_views, views_of
 from ...plan.specs import Gemm, Scratch
-from ...plan.view import ceil_div
 from .gemm_choice import choose, splits
 from .gemm_kernels import cost, kernels, tile_count
 from .kernel import Kernel

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...errors import OutOfMemoryError
+from ...core.errors import OutOfMemoryError
+from ...core.view import View, ceil_div
 from ...plan.elementwise import copy
 from ...plan.specs import UNIT, Quantize, QuantizedGemm, Scratch
-from ...plan.view import View, ceil_div
 from .driver import INTEGER_DOT
 from .kernel import Kernel
 from .lower_elementwise import elementwise

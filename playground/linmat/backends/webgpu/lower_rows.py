@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from ...dtypes import float32
+from ...core.dtypes import float32
+from ...core.view import View, ceil_div
 from ...plan.elementwise import copy
 from ...plan.rows import views_of
 from ...plan.specs import RowOp, Scratch
-from ...plan.view import View, ceil_div
 from .kernel import Kernel, window
 from .lower_elementwise import elementwise
 from .target import Target, halves

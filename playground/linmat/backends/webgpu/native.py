@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
-from ...cache import folder, write_atomically
-from ...errors import DeviceError
+from ...core.cache import folder, write_atomically
+from ...core.errors import DeviceError
 from .driver import Driver, Found
 
 # OpenGL is left out: it repeats the others' GPUs, with looser arithmetic.

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from ...errors import OutOfMemoryError
-from ...plan.view import ceil_div
+from ...core.errors import OutOfMemoryError
+from ...core.view import ceil_div
 from .kernel import Kernel
 from .target import Target
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from ...errors import OutOfMemoryError
+from ...core.errors import OutOfMemoryError
 from ..sizes import size_class
 from .driver import Driver, Handle
 

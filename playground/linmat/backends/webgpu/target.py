@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...plan.view import View
+from ...core.view import View
 from .driver import Limits
 from .kernel import window
 from .tuning import PORTABLE, Tuning

@@ -7,7 +7,7 @@ import contextlib
 
 import numpy as np
 
-from ...errors import DeviceError
+from ...core.errors import DeviceError
 from ..protocol import Backend, Buffer
 from .driver import Stamps
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...dtypes import DType, NDArray, as_dtype
-from ...errors import DeviceError, DeviceLostError
+from ...core.dtypes import DType, NDArray, as_dtype
+from ...core.errors import DeviceError, DeviceLostError
+from ...core.view import View
 from ...plan.specs import Gemm, Hadamard, Scratch, Spec
-from ...plan.view import View
 from ..protocol import Launch
 from .driver import MATRICES
 from .target import Target

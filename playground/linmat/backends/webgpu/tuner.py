@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import Choice, Steps, Tuned
 from . import winners
 from .target import Target

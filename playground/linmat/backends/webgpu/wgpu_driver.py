@@ -11,8 +11,8 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from ...dtypes import NDArray
-from ...errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ...core.dtypes import NDArray
+from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..sizes import size_class
 from .driver import COMPILING, F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, CompileError, Limits, Stamps, word_range
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from ... import shallow_json
+from ...core import shallow_json
 from .driver import Notes
 
 _FORMAT = 1

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import dtypes, ram
-from .dtypes import DType, NDArray, bfloat16
-from .errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from .plan.view import Shape, View
+from ..core import dtypes, ram
+from ..core.dtypes import DType, NDArray, bfloat16
+from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..core.view import Shape, View
 
 _UNTYPED = "untyped"
 BFLOAT16_BITS = "bfloat16 bits"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .backends.protocol import Timer
+from ..backends.protocol import Timer
 from .device import Device
 
 
@@ -42,7 +42,7 @@ class Profile:
     bytes_downloaded: int = 0
 
     def _repr_html_(self) -> str:
-        from .display import objects
+        from ..display import objects
 
         return objects.profile(self)
 

@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import array, profiling, recording
 from ..backends.protocol import Buffer
-from ..device import Device
-from ..errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from ..storage import Storage, require_alive
-from . import elementwise
+from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..ops import elementwise
+from . import array, profiling, recording
 from .call import distance
+from .device import Device
+from .storage import Storage, require_alive
 
 # A replay that was recorded into others shares its buffers with them, so those of a device take turns.
 _locks: dict[Device, threading.RLock] = {}

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import NDArray
-from ..errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ...core.dtypes import NDArray
+from ...core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 
 # Core ML is reported to let go of a prediction's inputs about a second after it ends.
 _LINGER_SECONDS = 5.0

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError, ShapeError
 from ..plan.specs import ACTIVATIONS
-from ..plan.view import Shape
+from .errors import ArgumentError, ShapeError
+from .view import Shape
 
 
 def one_of(function: str, name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import host
 from ..backends.protocol import Backend, Buffer, Launch
-from ..device import Device, resolve
-from ..dtypes import DType, accumulator, float32, float64, int32, promote
-from ..errors import ArgumentError, DTypeError, ShapeError
+from ..core.dtypes import DType, accumulator, float32, float64, int32, promote
+from ..core.errors import ArgumentError, DTypeError, ShapeError
+from ..core.view import View
 from ..plan.bases import Base
 from ..plan.elementwise import copy
 from ..plan.hadamard import unfused
 from ..plan.operation import ASIDE, CODES, IDS, IN_PLACE, SIGNS, Operation
 from ..plan.specs import Hadamard, Scratch, Spec
-from ..plan.view import View
+from . import host
+from .device import Device, resolve
 
 Operand: TypeAlias = View | host.Form | None
 """An `Array`'s view, the form of host data, or None for an operand that was left out."""

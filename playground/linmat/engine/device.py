@@ -7,10 +7,10 @@ import re
 import threading
 from typing import Any, TypeAlias
 
-from . import backends
-from .backends.protocol import Adapter, Backend
-from .dtypes import DType, int32
-from .errors import ArgumentError, DeviceError, DTypeError
+from .. import backends
+from ..backends.protocol import Adapter, Backend
+from ..core.dtypes import DType, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError
 
 _lock = threading.RLock()
 
@@ -69,7 +69,7 @@ class Device:
         return f"<Device {self.name}: {self.description}{' (software)' * self.is_software}>"
 
     def _repr_html_(self) -> str:
-        from .display import objects
+        from ..display import objects
 
         return objects.devices([self])
 
@@ -84,7 +84,7 @@ class _Listing(list[Device]):
     """A list that a notebook shows as a table."""
 
     def _repr_html_(self) -> str | None:
-        from .display import objects
+        from ..display import objects
 
         return objects.devices(self) if all(isinstance(each, Device) for each in self) else None
 

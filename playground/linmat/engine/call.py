@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import array, host, profiling, ram, recording
 from ..backends.protocol import Backend, Buffer
-from ..device import Device, DeviceLike, best, chosen, resolve
-from ..dtypes import as_dtype, bfloat16, to_numpy
-from ..errors import ArgumentError, DeviceError
-from ..interop import gpu_tensors
+from ..core import ram
+from ..core.dtypes import as_dtype, bfloat16, to_numpy
+from ..core.errors import ArgumentError, DeviceError
+from ..core.view import View
 from ..plan.operation import Operation
-from ..plan.view import View
-from ..profiling import Report
-from ..storage import Storage, download, require_alive, require_blocking, upload
+from . import array, gpu_tensors, host, profiling, recording
+from .device import Device, DeviceLike, best, chosen, resolve
 from .prepared import Prepared, Program, prepare
+from .profiling import Report
+from .storage import Storage, download, require_alive, require_blocking, upload
 
 _ndarray = np.ndarray
 

@@ -11,15 +11,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from .. import array, host, recording
-from ..device import DeviceLike, of_kind, resolve
-from ..dtypes import DType, as_dtype, to_numpy
-from ..errors import ArgumentError
-from ..ops import call as engine
+from ..core.dtypes import DType, as_dtype, to_numpy
+from ..core.errors import ArgumentError
+from ..core.view import View
+from ..interop import dlpack
 from ..plan.operation import SIGNS, Operation
-from ..plan.view import View
-from ..profiling import Report
-from . import dlpack
+from . import array, host, recording
+from . import call as engine
+from .device import DeviceLike, of_kind, resolve
+from .profiling import Report
 
 
 def _is_cupy(x: Any) -> bool:

@@ -8,13 +8,14 @@ from typing import Any, final
 
 import numpy as np
 
-from . import ram, recording
+from ..core import options, ram
+from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..core.view import Shape, View, normalize_axis, require_broadcastable
+from ..interop import dlpack
+from ..ops import creation, elementwise, products
+from . import recording
 from .device import Device, resolve
-from .dtypes import DType, NDArray, as_dtype, decode, int32
-from .errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from .interop import dlpack
-from .ops import creation, elementwise, options, products
-from .plan.view import Shape, View, normalize_axis, require_broadcastable
 from .storage import Storage, download, download_async, require_alive, require_blocking
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
@@ -300,7 +301,7 @@ class Array:
         return _unpickle, (self._host_bits(), self.dtype.name, self.device.name)
 
     def _repr_html_(self) -> str:
-        from .display import objects
+        from ..display import objects
 
         return objects.array(self)
 

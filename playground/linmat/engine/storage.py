@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
+from ..core.dtypes import NDArray
+from ..core.errors import DeviceError, DeviceLostError
 from . import profiling
-from .backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from .device import Device
-from .dtypes import NDArray
-from .errors import DeviceError, DeviceLostError
 
 
 class Storage:

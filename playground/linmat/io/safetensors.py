@@ -11,14 +11,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import dtypes, host, ram, shallow_json
-from ..array import Array
-from ..device import DeviceLike, best, chosen, resolve
-from ..dtypes import NDArray
-from ..errors import ArgumentError, DTypeError, FormatError
-from ..files import replacing
+from ..core import dtypes, ram, shallow_json
+from ..core.dtypes import NDArray
+from ..core.errors import ArgumentError, DTypeError, FormatError
+from ..core.files import replacing
+from ..engine import gpu_tensors, host
+from ..engine.array import Array
+from ..engine.device import DeviceLike, best, chosen, resolve
 from ..ops.creation import from_bits, require_room
-from . import gpu_tensors
 
 _FLOATS = {"F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 _INTEGERS = {

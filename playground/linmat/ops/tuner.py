@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import progress as bars
-from . import recording
-from .backends.protocol import Choice, Tunable, Tuned, without_suspending
-from .device import Device, DeviceLike, best, chosen, init
-from .errors import DeviceError
-from .ops import options
-from .ops.prepared import prepare
+from ..backends.protocol import Choice, Tunable, Tuned, without_suspending
+from ..core import options
+from ..core import progress as bars
+from ..core.errors import DeviceError
+from ..engine import recording
+from ..engine.device import Device, DeviceLike, best, chosen, init
+from ..engine.prepared import prepare
 
 
 class TuneResult(NamedTuple):

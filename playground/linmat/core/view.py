@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..dtypes import DType, NDArray
-from ..errors import IndexingError, ShapeError
+from .dtypes import DType, NDArray
+from .errors import IndexingError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .. import host
-from ..device import Device, resolve
-from ..dtypes import DType, accumulator, float64
+from ..core.dtypes import DType, accumulator, float64
+from ..core.view import Shape, View
 from ..plan.operation import ASIDE
 from ..plan.specs import Scratch, Spec
-from ..plan.view import Shape, View
+from . import host
+from .device import Device, resolve
 from .prepared import prepare
 
 

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from .backends.protocol import Backend, Buffer, Launch
-from .dtypes import NDArray
-from .errors import ArgumentError, DeviceError
+from ..backends.protocol import Backend, Buffer, Launch
+from ..core.dtypes import NDArray
+from ..core.errors import ArgumentError, DeviceError
 from .storage import Storage
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What everything else is written in: dtypes, promotion, errors, views, and the table of scalar functions."""
