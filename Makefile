@@ -12,7 +12,7 @@ help:
 	@echo "make site        build the site into lite/_output"
 	@echo "make compiler    get Python 3.14 through micromamba, so that the site is precompiled"
 	@echo "make test        run every test (WORKERS=2; ARGS='-k hadamard' goes to pytest)"
-	@echo "make lint        run ruff and mypy"
+	@echo "make lint        run ruff, mypy and import-linter"
 	@echo "make clean       remove the built site and its downloads"
 
 venv:
@@ -37,6 +37,7 @@ lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=playground $(BIN)/lint-imports --no-cache
 
 clean:
 	rm -rf lite/_output lite/.cache

@@ -1,27 +1,24 @@
-// Copies, casts and arithmetic at any strides. Each thread does a run of four along the last axis.
+// A formula of any operands at any strides. Each thread does a run of four along the last axis.
 //
-// OP      "copy", "negative", "add", "subtract", "multiply" or "divide"
-// INPUTS  their names. One that is not in OPERANDS is a constant in the parameters
+// INPUTS   for each of the first values, the operand or the parameter that holds it
+// STEPS    for each later value, its name, its function, and the values that it takes
+// OUTPUTS  each operand that is written, and its value
 #include "common.wgsl"
+#include "functions.wgsl"
 
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
 #include "run.wgsl"
 
-#for name in INPUTS
+#for value, name in INPUTS
 #if name in OPERANDS
-  let ${name} = ${name}_load(at.${name} + col * p.${name}_col, p.${name}_col, last);
+  let ${value} = ${name}_load(at.${name} + col * p.${name}_col, p.${name}_col, last);
 #else
-  let ${name} = vec4f(p.${name});
+  let ${value} = vec4(${name});
 #end
 #end
-
-#if OP == "copy"
-  let result = x0;
-#elif OP == "negative"
-  let result = bitcast<vec4f>(bitcast<vec4u>(x0) ^ vec4u(0x80000000u));
-#else
-  let result = x0 ${dict(add="+", subtract="-", multiply="*", divide="/")[OP]} x1;
+#include "steps.wgsl"
+#for name, value in OUTPUTS
+  ${name}_store(at.${name} + col * p.${name}_col, p.${name}_col, last, ${value});
 #end
-  out_store(at.out + col * p.out_col, p.out_col, last, result);
 }

@@ -7,6 +7,8 @@
 // STAGES  1, or 2 to alternate between two slices and save a barrier
 #include "common.wgsl"
 #include "epilogue.wgsl"
+// A thread walks its sums like a snake: odd rows take their vec4s, and the elements in each, backwards.
+#let snake = lambda row: (range(TN // 4)[::-1], ".wzyx") if row % 2 else (range(TN // 4), "")
 #include "job.wgsl"
 #let ACROSS = BN // TN
 #let DOWN = BM // TM
@@ -126,8 +128,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #end
 #for i in range(TM)
-#for j in range(TN // 4)[:: -1 if i % 2 else 1]
-    sum${i}_${j} = fma(vec4f(a_${d}_${i // 4}[${i % 4}]), b_${d}_${j}${".wzyx" * (i % 2)}, sum${i}_${j});
+#let columns, order = snake(i)
+#let left = f"vec4f(a_{d}_{i // 4}[{i % 4}])"
+#for j in columns
+    sum${i}_${j} = fma(${left}, b_${d}_${j}${order}, sum${i}_${j});
 #end
 #end
 #end
@@ -137,9 +141,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
   }
 
+  let first_row = a_first + a_mine * 4u;
+  let first_col = b_first + b_mine * 4u;
 #for i in range(TM)
+#let row, order = i // 4 * DOWN * 4 + i % 4, snake(i)[1]
 #for j in range(TN // 4)
-  finish(job.at, a_first + a_mine * 4u + ${i // 4 * DOWN * 4 + i % 4}u, b_first + b_mine * 4u + ${j * ACROSS * 4}u, sum${i}_${j}${".wzyx" * (i % 2)});
+  finish(job.at, first_row + ${row}u, first_col + ${j * ACROSS * 4}u, sum${i}_${j}${order});
 #end
 #end
 }

@@ -4,10 +4,14 @@
 // A vector operand's runs are whole, contiguous and aligned, so each is one access.
 // Loading is split into fetch and decode, so that a kernel can do other work while the bits are on their way.
 // A wide operand is the same for runs of eight halves: a fetch gives all eight, and `.zwzw` of it decodes as the last four.
+// Loads and stores are vec4f, or vec4i for int32 and bool.
 #let half = operand.dtype.endswith("float16")
-// Two threads may write the halves of one word. With shader-f16 those are elements of their own; else it takes atomics.
-#let atomic = half and operand.written and not operand.vector and not operand.f16
-#let word = "vec2u" if half and not operand.wide else "vec4u"
+#let element_bits = 16 if half else 8 if operand.dtype == "bool" else 32
+#let run_type = "vec4f" if "float" in operand.dtype else "vec4i"
+#let per_word, ones = 32 // element_bits, f"{(1 << element_bits) - 1:#x}u"
+// Several threads may write the parts of one word. With shader-f16, halves are elements of their own; else it takes atomics.
+#let atomic = element_bits < 32 and operand.written and not operand.vector and not operand.f16
+#let word = {8: "u32", 16: "vec4u" if operand.wide else "vec2u", 32: "vec4u"}[element_bits]
 #let word = word if operand.vector else "f16" if operand.f16 else "atomic<u32>" if atomic else "u32"
 
 @group(0) @binding(${operand.binding})
@@ -15,16 +19,21 @@ var<storage, ${"read_write" if operand.written else "read"}> ${name}_data: array
 
 #if operand.vector
 fn ${name}_fetch(i: u32, step: u32, last: u32) -> vec4u {
-  return vec4u(${name}_data[i >> ${3 if operand.wide else 2}u]${", 0u, 0u" if word == "vec2u" else ""});
+  let bits = ${name}_data[i >> ${3 if operand.wide else 2}u];
+#if element_bits == 8
+  return (vec4u(bits) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(0xffu);
+#else
+  return vec4u(bits${", 0u, 0u" if word == "vec2u" else ""});
+#end
 }
 #else
 fn ${name}_bits(i: u32) -> u32 {
 #if operand.f16
   return pack2x16float(vec2f(f32(${name}_data[i]), 0.0));
 #elif atomic
-  return (atomicLoad(&${name}_data[i >> 1u]) >> ((i & 1u) * 16u)) & 0xffffu;
-#elif half
-  return (${name}_data[i >> 1u] >> ((i & 1u) * 16u)) & 0xffffu;
+  return (atomicLoad(&${name}_data[i / ${per_word}u]) >> (i % ${per_word}u * ${element_bits}u)) & ${ones};
+#elif element_bits < 32
+  return (${name}_data[i / ${per_word}u] >> (i % ${per_word}u * ${element_bits}u)) & ${ones};
 #else
   return ${name}_data[i];
 #end
@@ -36,9 +45,9 @@ fn ${name}_fetch(i: u32, step: u32, last: u32) -> vec4u {
 }
 #end
 
-fn ${name}_decode(bits: vec4u) -> vec4f {
+fn ${name}_decode(bits: vec4u) -> ${run_type} {
 #if not half
-  return bitcast<vec4f>(bits);
+  return bitcast<${run_type}>(bits);
 #elif operand.vector
   return from_${operand.dtype}_pairs(bits.xy);
 #else
@@ -46,7 +55,7 @@ fn ${name}_decode(bits: vec4u) -> vec4f {
 #end
 }
 
-fn ${name}_load(i: u32, step: u32, last: u32) -> vec4f {
+fn ${name}_load(i: u32, step: u32, last: u32) -> ${run_type} {
   return ${name}_decode(${name}_fetch(i, step, last));
 }
 
@@ -57,19 +66,21 @@ fn ${name}_put(i: u32, bits: u32) {
   // The value is already rounded, so both conversions are exact.
   ${name}_data[i] = f16(unpack2x16float(bits).x);
 #elif atomic
-  // The other half of this word may be another thread's, or lie outside the view. Neither step disturbs it.
-  let shift = (i & 1u) * 16u;
-  atomicAnd(&${name}_data[i >> 1u], ~(0xffffu << shift));
-  atomicOr(&${name}_data[i >> 1u], bits << shift);
+  // The rest of this word may be another thread's, or lie outside the view. Neither step disturbs it.
+  let shift = i % ${per_word}u * ${element_bits}u;
+  atomicAnd(&${name}_data[i / ${per_word}u], ~(${ones} << shift));
+  atomicOr(&${name}_data[i / ${per_word}u], bits << shift);
 #else
   ${name}_data[i] = bits;
 #end
 }
 #end
 
-fn ${name}_store(i: u32, step: u32, last: u32, value: vec4f) {
+fn ${name}_store(i: u32, step: u32, last: u32, value: ${run_type}) {
   let bits = ${f"to_{operand.dtype}" if half else "bitcast<vec4u>"}(value);
-#if operand.vector
+#if operand.vector and element_bits == 8
+  ${name}_data[i >> 2u] = bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u);
+#elif operand.vector
   ${name}_data[i >> 2u] = ${"bits.xz | (bits.yw << vec2u(16u))" if half else "bits"};
 #else
   ${name}_put(i, bits.x);

@@ -1,4 +1,4 @@
-// The activations. NaN and infinity come out as they do in linmat/backends/cpu/activations.py.
+// The activations of linmat/core/scalars.py in vector form. One that is missing here is left to its NumPy form.
 #pragma once
 
 #include "vector.h"

@@ -5,15 +5,20 @@ using i64 = long long;
 using u32 = unsigned;
 
 // backends/cuda/kernel.py mirrors everything down to Params.
-enum DType { ABSENT, FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32 };
-enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH, ROLES };
+enum DType { ABSENT, FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, BOOL };
+enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH };  // There are ROLES in all.
 constexpr int AXES = 8;
 
 // Offsets and steps count elements. Axes are aligned to the right, so the last is always AXES - 1.
 struct Operand {
-  i64 offset, step[AXES];
+  union {
+    i64 offset;
+    double number;  // The value of an operand that is a number, and has no data.
+  };
+  i64 step[AXES];
   int dtype;
-  int vector;  // Whether runs of four along the last axis are whole, contiguous and aligned.
+  short vector;   // Whether runs of four along the last axis are whole, contiguous and aligned.
+  short aligned;  // The same, except that the last run of a row may be short.
 };
 
 struct Params {
@@ -24,7 +29,7 @@ struct Params {
   i64 depth;       // A product's K, or the period of a transform's signs.
   double alpha, beta;
   int first_axis;
-  int code;  // The operation or activation; for transforms, the number of column bits.
+  int code;  // What it means is up to each kernel.
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "kernel.py and common.cuh disagree");
 
@@ -49,6 +54,8 @@ struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 using float32 = float;
 using float64 = double;
+using int32 = int;
+using boolean = unsigned char;
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -69,6 +76,8 @@ INLINE void store_whole(void* address, const Pack<T, N>& pack) {
 
 INLINE float widen(float x) { return x; }
 INLINE double widen(double x) { return x; }
+INLINE int widen(int x) { return x; }
+INLINE int widen(boolean x) { return x != 0; }
 INLINE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 INLINE float widen(float16 x) {
   float y;
@@ -79,6 +88,8 @@ INLINE float widen(float16 x) {
 // All narrowing rounds once, to nearest even.
 template <class T> INLINE void narrow(float& y, T x) { y = float(x); }
 template <class T> INLINE void narrow(double& y, T x) { y = x; }
+INLINE void narrow(int& y, int x) { y = x; }
+INLINE void narrow(boolean& y, int x) { y = x; }
 INLINE void narrow(float16& y, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
 INLINE void narrow(float16& y, double x) { asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x)); }
 INLINE void narrow(bfloat16& y, float x) {

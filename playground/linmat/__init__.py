@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import released
+from . import released, wiring
 from .backends.cpu.threads import get_num_threads, set_num_threads
 from .core.errors import (
     ArgumentError,
@@ -32,6 +32,7 @@ from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
 from .ops.creation import asarray, empty, zeros
+from .ops.elementwise import FUNCTIONS as _FUNCTIONS
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from .ops.tuner import tune, tune_async
 
 __version__ = VERSION
+wiring.connect()
 released.keep_importable()
 
 # Imported on first use, which keeps `import linmat` quick.
@@ -138,3 +140,7 @@ __all__ = [
     "wgsl_kernel_async",
     "zeros",
 ]
+
+# Each row of the table of scalar functions is public under its own name.
+globals().update(_FUNCTIONS)
+__all__ += _FUNCTIONS

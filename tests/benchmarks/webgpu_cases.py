@@ -9,7 +9,7 @@ import numpy as np
 
 import linmat as lm
 from linmat.backends.webgpu.driver import MATRICES
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 from . import cases
 from .timing import copies_for, seconds_within
@@ -33,12 +33,12 @@ def describe():
 def without_matrices(backend):
     usual = backend.target
     backend.target = usual._replace(features=usual.features - {MATRICES})
-    prepare.cache_clear()
+    plan_cache.clear()
     try:
         yield
     finally:
         backend.target = usual
-        prepare.cache_clear()
+        plan_cache.clear()
 
 
 @lru_cache(maxsize=2)

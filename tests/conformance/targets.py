@@ -16,7 +16,7 @@ from linmat.backends import webgpu
 from linmat.backends.cpu import adapter as cpu_adapter
 from linmat.backends.webgpu.driver import Limits
 from linmat.engine import device as registry
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 RESTRICTED = {"webgpu-apple-limits": Limits(workgroup_bytes=32 << 10), "webgpu-default-limits": Limits()}
 NAMES = ("cpu", "webgpu", *RESTRICTED, "cuda")
@@ -66,9 +66,9 @@ def retargeted(device, forced=None, splits=None, table=None, **limits):
     usual = backend.target
     changes = {"splits": splits, "tuning": table, "limits": limits and usual.limits._replace(**limits)}
     backend.target = usual._replace(forced=forced, **{name: value for name, value in changes.items() if value})
-    prepare.cache_clear()
+    plan_cache.clear()
     try:
         yield
     finally:
         backend.target = usual
-        prepare.cache_clear()
+        plan_cache.clear()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 from .checks import assert_exact, guarded, integers, normal, product
 from .targets import CPUS, SELECTED, open_target
@@ -16,7 +16,7 @@ WAYS = [("dot", None), ("dot", 8), ("tiled", None)]
 @pytest.fixture(params=[name for name in CPUS if name in SELECTED])
 def cpu(request):
     yield open_target(request.param)
-    prepare.cache_clear()
+    plan_cache.clear()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -44,7 +44,7 @@ def test_exact_on_integers(cpu, rng, monkeypatch, bits, kernel, activation_bits,
     layer = lm.QuantizedLinear.from_weights(w, b, activation="relu", device=cpu, **options)
     target = cpu.backend.target
     monkeypatch.setattr(cpu.backend, "target", target and target._replace(forced=kernel))
-    prepare.cache_clear()
+    plan_cache.clear()
     with guarded((m, n), "float32", cpu, gap=1) as out:
         with lm.profile() as p:
             layer(np.asfortranarray(x), residual=r, out=out)

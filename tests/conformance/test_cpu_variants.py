@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.cpu import kernels, library
+from linmat.backends.cpu import blocks, library
 from linmat.backends.cpu.abi import Sizes
 from linmat.core.dtypes import as_dtype
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 from .checks import (
     ACTIVATIONS,
@@ -40,7 +40,7 @@ def cpu(request):
 def sizes(cpu, dtype="float32"):
     if cpu.backend.target is None:
         # The NumPy path has one edge: the elements that it transforms at a time.
-        return Sizes(*[4] * (len(Sizes._fields) - 2), fwht_run=1 << 12, fwht_tile=kernels._CHUNK)
+        return Sizes(*[4] * (len(Sizes._fields) - 2), fwht_run=1 << 12, fwht_tile=blocks.BLOCK)
     return cpu.backend.target.kernels.sizes(as_dtype("float64" if dtype == "float64" else "float32"))
 
 
@@ -49,13 +49,13 @@ def forced(cpu, kernel):
     """Has the block use `kernel`, and checks that it did."""
     usual = cpu.backend.target
     cpu.backend.target = usual and usual._replace(forced=kernel)
-    prepare.cache_clear()
+    plan_cache.clear()
     try:
         with lm.profile() as p:
             yield
     finally:
         cpu.backend.target = usual
-        prepare.cache_clear()
+        plan_cache.clear()
     (used,) = {call.kernel.partition("+")[0] for call in p.calls}
     variant, *_, last = re.split("[_/]", used)
     assert (variant, last) == (usual.kernels.name, kernel) if usual else variant == "numpy"
@@ -138,7 +138,7 @@ def test_a_layer_packs_once_and_new_weights_anew(cpu, rng):
     layer = lm.Linear.from_weights(w, device=cpu)
     for weight in (w, -w):
         layer.weight = weight
-        panels = layer._weight.on(cpu)._storage.buffer.panels
+        panels = layer._weight.on(cpu)._storage.buffer.derived
         assert_exact(layer(x), x @ weight.T)
         first = [id(packed) for packed in panels.values()]
         assert_exact(layer(x[:5]), x[:5] @ weight.T)

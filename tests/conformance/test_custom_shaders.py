@@ -113,9 +113,14 @@ def test_ids_and_the_bits_of_half_types_can_be_read(webgpu):
     assert_exact(sums, [110, 30])
     with pytest.raises(lm.ShapeError, match="pairs has 10 bytes"):
         lookup(ids, pairs[:5], sums, scale=1, workgroups=2)
-    writer = compiled(LOOKUP.replace("<storage> ids", "<storage, read_write> ids"), webgpu)
-    with pytest.raises(lm.DTypeError, match="ids is read_write"):
-        writer(ids, pairs, sums, scale=1, workgroups=2)
+
+
+def test_ids_that_a_shader_wrote_are_not_taken_for_the_old_ones(webgpu):
+    source = """@group(0) @binding(0) var<storage, read_write> ids: array<i32>;
+    @compute @workgroup_size(1) fn main() { ids[0] -= 7; }"""
+    ids, table = lm.asarray([9], "int32", webgpu), lm.asarray([10, 11, 12], "float32", webgpu)
+    compiled(source, webgpu)(ids, workgroups=1)
+    assert (ids.tolist(), lm.take(table, ids).tolist()) == ([2], [12])
 
 
 def test_f16_works_where_the_device_has_it(webgpu):

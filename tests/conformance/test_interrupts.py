@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import linmat as lm
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 from .checks import assert_exact, integers, sylvester
 from .targets import SELECTED
@@ -53,7 +53,7 @@ def test_work_after_an_interrupt_is_right(device, rng, kind):
     }[kind]
     function()
     for at in itertools.count():
-        prepare.cache_clear()
+        plan_cache.clear()
         if not interrupted(function, at):
             break
         assert_exact(function(), expected)

@@ -37,6 +37,10 @@ def footprint(device):
     bind_groups = getattr(getattr(device.backend, "driver", None), "_bind_groups", {})
     assert len(bind_groups) <= 4096
     bind_groups.clear()
+    # So are the blocks of parameters.
+    if parameters := getattr(device.backend, "_parameters", None):
+        assert len(parameters.offsets) <= 4096
+        parameters.start_over()
     gc.collect()
     buffers = 0 if device.kind == "cpu" else len(device.backend.pool._all)
     return np.array([lm.memory_in_use(device), buffers, sys.getallocatedblocks(), process_bytes()])

@@ -15,7 +15,7 @@ from linmat.backends.webgpu.target import Target
 from linmat.backends.webgpu.variants import Matvec, Tile
 from linmat.core.dtypes import as_dtype
 from linmat.core.view import View
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 from linmat.plan.specs import Gemm
 
 from .checks import assert_exact, integers, product
@@ -103,7 +103,7 @@ def spoiling(device, marker, change):
         for key in [key for key in kept if "'BM': 32" in key]:
             del kept[key]
         yield spoilt
-    prepare.cache_clear()
+    plan_cache.clear()
 
 
 ODD = Tile(32, 32, 8, 4, 4, unroll=False)
@@ -159,7 +159,7 @@ def small_contest(plain):
         mock.patch.object(backend, "target", backend.target),
     ):
         yield times
-    prepare.cache_clear()
+    plan_cache.clear()
 
 
 def kernel_used(device):

@@ -9,7 +9,7 @@ from linmat.backends.cuda.tuning import Target
 from linmat.backends.protocol import Adapter
 from linmat.core.dtypes import bfloat16, float16, float32, float64
 from linmat.engine import device as registry
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 CAPACITY = 256 << 20
 _GIVE_HANDLES = (
@@ -125,4 +125,4 @@ def installed(monkeypatch):
     finally:
         # Whatever is collected later must not reach the real driver.
         backend.context.failure = "the test is over"
-        prepare.cache_clear()
+        plan_cache.clear()

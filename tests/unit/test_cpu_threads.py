@@ -12,7 +12,7 @@ import pytest
 
 import linmat as lm
 from linmat.backends.cpu import lower
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets the affinity")
 
@@ -101,12 +101,12 @@ def test_a_limit_keeps_work_from_the_blas(monkeypatch):
     monkeypatch.delenv("LINMAT_NUM_THREADS", raising=False)
     monkeypatch.setattr(backend, "target", lower.Target(backend.target.kernels, "blas"))
     monkeypatch.setattr(np, "matmul", lambda *args, **options: calls.append(matmul(*args, **options)))
-    prepare.cache_clear()
+    plan_cache.clear()
     for count, total in ((None, 1), (1, 1), (None, 2)):
         lm.set_num_threads(count)
         assert (lm.matmul(x, x, device="cpu") == 70).all()
         assert len(calls) == total
-    prepare.cache_clear()
+    plan_cache.clear()
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", True, 10**6])

@@ -81,7 +81,7 @@ def test_modules_are_unloaded_while_work_is_queued():
         step, results = lm.capture(lambda x: lm.fwht(x, norm="backward"), resident), []
         for base in [rng.permutation(lm.hadamard(12)) for _ in range(4)]:
             results.append((lm.fwht(resident, base=base, norm="backward"), np.kron(base, lm.hadamard(16))))
-            lm.engine.prepared.prepare.cache_clear()
+            lm.engine.plan_cache.clear()
         print(all((y.numpy() == h.T).all() for y, h in [*results, (step(resident), lm.hadamard(192))]))
     """
     assert output_of(PRELUDE, code) == ["True"]

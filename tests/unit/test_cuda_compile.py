@@ -11,10 +11,12 @@ import linmat as lm
 from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
-from linmat.core.dtypes import bfloat16, float16, float32, float64, int32
+from linmat.core.dtypes import bfloat16, bool_, float16, float32, float64, int32
+from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
-from linmat.plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.elementwise import Expression, copy
+from linmat.plan.specs import Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -25,15 +27,25 @@ CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tun
 NARROW = (float32, float16, bfloat16)
 
 
+def every_function(view, integer):
+    """One formula with each row of the table that has a form for this sort of number."""
+    rows = [row for row in SCALARS.values() if (row.integers if integer else row.cuda)]
+    steps = tuple((row.name, (0,) * row.arity) for row in rows)
+    return Expression("all", 1, steps).spec([view], view._replace(dtype=bool_ if integer else view.dtype))
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
     for dtype in (float32, float64):
         square = dense(dtype, (1, 4, 4))
-        yield from (Gemm(square, square, square), Elementwise("copy", (square,), square))
+        yield from (Gemm(square, square, square), copy(square, square))
         yield Gather(square, square.narrow(1, 0, 1)._replace(dtype=int32), square.narrow(1, 0, 1))
         yield from (RowOp("softmax", dense(dtype, (2, n)), dense(dtype, (2, n))) for n in (4, 4096))
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
+        yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
+        yield every_function(square, integer=False)
+    yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:
             yield Gemm(dense(a, (1, rows, 4096)), dense(b, (1, n, 4096)).swap_last(), dense(a, (1, rows, n)))

@@ -116,7 +116,7 @@ def test_modules_are_bounded_and_those_in_use_stay(mock, monkeypatch):
     recorded = max(mock.modules)
     for _ in range(20):
         lm.fwht(x, base=rng.permutation(lm.hadamard(12)))
-        lm.engine.prepared.prepare.cache_clear()
+        lm.engine.plan_cache.clear()
         gc.collect(1)
     assert len(mock.modules) <= 6
     assert recorded in mock.modules

@@ -87,7 +87,7 @@ def test_a_device_lost_at_any_step_is_a_typed_error(gpu):
 def test_a_forked_child_may_drop_its_arrays_and_exit(gpu):
     code = """
     import signal, warnings
-    from linmat.engine.prepared import prepare
+    from linmat.engine import plan_cache
     warnings.simplefilter("ignore", DeprecationWarning)
     faulthandler.cancel_dump_traceback_later()
     y = lm.asarray([1.0], device=gpu) + 1
@@ -100,7 +100,7 @@ def test_a_forked_child_may_drop_its_arrays_and_exit(gpu):
                 print("refused")
         del y, use
         gpu._backend = None
-        prepare.cache_clear()
+        plan_cache.clear()
         gc.collect()
         sys.exit(7)
     print(os.waitstatus_to_exitcode(os.wait()[1]), y.item())

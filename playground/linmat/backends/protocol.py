@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import AbstractContextManager
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
 
 from ..core.dtypes import DType, NDArray
-from ..plan.specs import Hadamard, Scratch, Spec
+from ..plan.specs import Scratch, Spec
 
 Buffer: TypeAlias = Any
 """A backend's own handle to memory, freed when dropped.
 
-Where `host_memory` is true it is a contiguous NumPy array. Otherwise it has `distance(other)`: the bytes from the
-other's start to its own if the two overlap, and None if not.
+Where `host_memory` is true it is a contiguous NumPy array. Otherwise it has `extent`: the start and end of its bytes,
+in any numbering in which two buffers overlap only if their memory does.
 """
 
 Timer: TypeAlias = Callable[[], int | None]
@@ -41,65 +45,92 @@ def without_suspending(work: Coroutine[Any, Any, Result]) -> Result:
     raise AssertionError("blocking work does not suspend")
 
 
+class Frozen(np.ndarray[Any, np.dtype[Any]]):
+    """Host memory that never changes again, such as a layer's weight."""
+
+    derived: dict[Hashable, Any]
+    """What backends have made of it and want to keep, such as packed panels."""
+
+    @staticmethod
+    def over(buffer: NDArray) -> Frozen:
+        frozen = buffer.view(Frozen)
+        frozen.derived = {}
+        return frozen
+
+
 class Launch(NamedTuple):
     kernel: str
-    run: Callable[[Sequence[Buffer]], None]
-    """Runs or queues the work. Each view of the spec finds its buffer at `view.slot`."""
+    run: Callable[[Sequence[Buffer], Any], None]
+    """Runs or queues the work, given the buffers and `arguments`. Each view finds its buffer at `view.slot`."""
+    arguments: Any = None
+    """Every size, offset and scalar of the spec that `run` needs, in tuples or dataclasses.
+
+    The engine computes them anew when those numbers move, and keeps the rest of the launch.
+    """
 
 
-class Backend(Protocol):
-    """One opened device. Work takes effect in the order of the calls, and any thread may make them."""
+Step: TypeAlias = tuple[Launch, Sequence[Buffer]]
 
-    host_memory: bool
+
+def run_steps(steps: Iterable[Step]) -> None:
+    for (_, run, arguments), buffers in steps:
+        run(buffers, arguments)
+
+
+class Backend(ABC):
+    """One opened device. Work takes effect in the order of the calls, and any thread may make them.
+
+    Four methods are required. The others suit a device whose work is done by the time that a launch returns.
+    """
+
+    host_memory = False
     """Whether NumPy arrays serve as buffers as they are."""
+    lost = False
+    """Once true, every method raises `DeviceLostError`."""
 
-    @property
-    def lost(self) -> bool:
-        """Once true, every method raises `DeviceLostError`."""
-
-    def __hash__(self) -> int: ...
-
-    def can_block(self) -> bool:
-        """Whether `read` and `synchronize` would work at this moment."""
-
+    @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
         """Uninitialised memory, or `OutOfMemoryError`."""
 
+    @abstractmethod
     def write(self, buffer: Buffer, data: NDArray) -> None:
         """Copies contiguous `data` to the start of the buffer. The caller may change `data` on return."""
 
-    def freeze(self, buffer: Buffer) -> Buffer:
-        """Takes the promise that `buffer` never changes again, and returns the buffer to use from now on.
-
-        That holds the same bytes, and may be `buffer` itself. The CPU keeps packed forms of a weight with it.
-        """
-
+    @abstractmethod
     def read(self, buffer: Buffer, offset: int, into: NDArray) -> None:
         """Fills contiguous, non-empty `into` with the bytes from `offset` on."""
 
-    async def read_async(self, buffer: Buffer, offset: int, into: NDArray) -> None: ...
+    @abstractmethod
+    def prepare(self, spec: Spec, scratch: Scratch) -> list[Launch]:
+        """Does all the choosing and compiling. The launches may be run any number of times, on any buffers."""
 
-    def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
-        """Does all the choosing and compiling. The launch may be run any number of times, on any buffers."""
+    def can_block(self) -> bool:
+        """Whether `read` and `synchronize` would work at this moment."""
+        return True
 
-    def fuses_base(self, spec: Hadamard) -> bool:
-        """Whether `prepare` takes this transform with its base. If not, it gets a plain transform and a product."""
+    async def read_async(self, buffer: Buffer, offset: int, into: NDArray) -> None:
+        """`read`, of the bytes as they are before any later work."""
+        self.read(buffer, offset, into)
 
-    def capture(self, steps: Sequence[tuple[Launch, Sequence[Buffer]]]) -> Launch:
-        """One launch that does these, each on its own buffers, as cheaply as the device allows. None is run now.
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all queued work."""
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Gives idle memory back to the system."""
+
+    def capture(self, steps: Sequence[Step]) -> Launch:
+        """One launch that does these, as cheaply as the device allows. None is run now.
 
         It is run with no buffers, and the caller keeps the recorded ones alive.
         """
+        return Launch("launch_list", lambda *_: run_steps(steps))
 
-    def timed(self) -> AbstractContextManager[Timer]:
+    @contextmanager
+    def timed(self) -> Iterator[Timer]:
         """Times the launches that are run inside the block."""
-
-    def empty_cache(self) -> None:
-        """Gives idle memory back to the system."""
-
-    def synchronize(self) -> None: ...
-
-    async def synchronize_async(self) -> None: ...
+        clock = [time.perf_counter_ns()]
+        yield lambda: clock[1] - clock[0] if len(clock) > 1 else None
+        clock.append(time.perf_counter_ns())
 
 
 class Choice(NamedTuple):
@@ -117,16 +148,8 @@ class Tuned(NamedTuple):
     """Whether later runs will use them too."""
 
 
-Steps: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
+Progress: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
 """Wraps the steps of a long job, to show their progress."""
-
-
-@runtime_checkable
-class Tunable(Protocol):
-    """A backend whose kernels come in variants."""
-
-    async def tune(self, steps: Steps, block: bool, forget: bool) -> Tuned:
-        """Uses and remembers the fastest, or with `forget` the defaults. With `block`, it never suspends."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +163,11 @@ class Adapter:
     open: Callable[[], Backend]
     open_async: Callable[[], Awaitable[Backend]] | None = None
     """Set where opening has to wait for the event loop."""
+    tune: Callable[[Any, Progress, bool, bool], Awaitable[Tuned]] | None = None
+    """Set where kernels come in variants. It takes the opened backend, the progress, `block` and `forget`.
+
+    It uses and remembers the fastest, or with `forget` the defaults. With `block`, it never suspends.
+    """
 
 
 class Provider(Protocol):

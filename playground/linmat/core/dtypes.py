@@ -1,4 +1,4 @@
-"""The element types, their promotion, and their form in host memory."""
+"""The element types, and their form in host memory."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ class DType(str):
     itemsize: int
     storage: np.dtype[Any]
     """How NumPy holds the bits. It has no bfloat16, so that one is uint16."""
+    is_float: bool
 
     def __new__(cls, name: str, storage: npt.DTypeLike) -> DType:
         self = super().__new__(cls, name)
         self.name = name
         self.storage = np.dtype(storage)
         self.itemsize = self.storage.itemsize
+        self.is_float = "float" in name
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -46,9 +48,10 @@ bfloat16 = DType("bfloat16", np.uint16)
 float32 = DType("float32", np.float32)
 float64 = DType("float64", np.float64)
 int32 = DType("int32", np.int32)
-"""Only for the ids of `take`."""
+bool_ = DType("bool", np.bool_)
 
-_BY_NAME = {dtype.name: dtype for dtype in (float32, float16, bfloat16, float64)}
+_FLOATS = {dtype.name: dtype for dtype in (float32, float16, bfloat16, float64)}
+_BY_NAME = {**_FLOATS, "int32": int32, "bool": bool_}
 
 # Rounding to bfloat16 takes several temporaries, so a large array is done in parts.
 _ROUNDED_AT_ONCE = 1 << 16
@@ -60,40 +63,43 @@ def _lookup(spelling: Any) -> DType | None:
     if spelling is None:  # NumPy would read None as float64.
         return None
     try:
-        name = np.dtype(spelling).name
-        return int32 if name == "int32" else _BY_NAME.get(name)
+        return _BY_NAME.get(np.dtype(spelling).name)
     except (TypeError, ValueError, SyntaxError):
         return None
 
 
-def as_dtype(spelling: Any, ids: bool = False) -> DType:
-    """The dtype for a name, or for any of NumPy's spellings of it. int32 is refused unless `ids` is set."""
+def as_dtype(spelling: Any, exact: bool = False) -> DType:
+    """The dtype for a name, or for any of NumPy's spellings of it. int32 and bool are refused unless `exact` is set."""
     dtype = _lookup(spelling)
-    if dtype is None or (dtype is int32 and not ids):
-        raise DTypeError(f"dtype {spelling!r} is not supported; use one of {', '.join(_BY_NAME)}.")
+    if dtype is None or not (dtype.is_float or exact):
+        raise DTypeError(
+            f"dtype {spelling!r} is not supported; use one of {', '.join(_BY_NAME if exact else _FLOATS)}."
+        )
     return dtype
 
 
 def of_host(dtype: np.dtype[Any], what: str) -> DType | None:
-    """The dtype of host data; None for integers and booleans, which take theirs from the other operands."""
+    """The float dtype of host data; None for integers and booleans."""
     if dtype.kind in "biu":
         return None
-    if dtype.name not in _BY_NAME:
-        raise DTypeError(f"{what} has dtype {dtype}; linmat takes {', '.join(_BY_NAME)}, integers and booleans.")
-    return _BY_NAME[dtype.name]
+    if dtype.name not in _FLOATS:
+        raise DTypeError(f"{what} has dtype {dtype}; linmat takes {', '.join(_FLOATS)}, integers and booleans.")
+    return _FLOATS[dtype.name]
 
 
 def promote(dtypes: Iterable[DType]) -> DType:
-    """The narrowest dtype that holds all the given ones exactly."""
+    """The narrowest dtype that holds all the given ones. Beside a float, int32 counts as float32."""
     distinct = set(dtypes)
+    if len(distinct) > 1:
+        distinct.discard(bool_)
     if len(distinct) == 1:
         return distinct.pop()
     return float64 if float64 in distinct else float32
 
 
 def accumulator(*dtypes: DType) -> DType:
-    """The dtype that arithmetic on these runs in: half types are storage only."""
-    return promote((float32, *dtypes))
+    """The dtype that float arithmetic on these runs in: half types are storage only."""
+    return float64 if any(dtype is float64 for dtype in dtypes) else float32
 
 
 def to_numpy(dtype: DType) -> np.dtype[Any]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.specs import ACTIVATIONS
 from .errors import ArgumentError, ShapeError
+from .scalars import ACTIVATIONS
 from .view import Shape
 
 

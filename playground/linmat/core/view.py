@@ -61,16 +61,21 @@ class View(NamedTuple):
 
     def has_runs(self, axis: int, length: int) -> bool:
         """Whether every run of `length` elements along `axis` is whole, contiguous and aligned to its size."""
+        return self.aligns_runs(axis, length) and self.shape[axis] % length == 0
+
+    def aligns_runs(self, axis: int, length: int) -> bool:
+        """`has_runs`, except that the last run of each line may be short."""
         axis %= self.ndim
         others = (step for i, (n, step) in enumerate(zip(self.shape, self.strides, strict=True)) if i != axis and n > 1)
-        return self.strides[axis] == 1 and not any(n % length for n in (self.shape[axis], self.offset, *others))
+        return self.strides[axis] == 1 and not any(n % length for n in (self.offset, *others))
 
     def bounds(self) -> tuple[int, int]:
         """The lowest element touched, and one past the highest."""
         if self.size == 0:
             return 0, 0
         reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(r for r in reach if r < 0), self.offset + sum(r for r in reach if r > 0) + 1
+        below = sum(distance for distance, step in zip(reach, self.strides, strict=True) if step < 0)
+        return self.offset + below, self.offset + sum(reach) - below + 1
 
     def over(self, memory: NDArray) -> NDArray:
         """The view's storage bits within contiguous host memory, in place."""
@@ -209,10 +214,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape | None:
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        stretched = set(sizes) - {1}
-        if len(stretched) > 1:
+        stretched = [n for n in sizes if n != 1] or [1]
+        if any(n != stretched[0] for n in stretched[1:]):
             return None
-        result.append(stretched.pop() if stretched else 1)
+        result.append(stretched[0])
     return tuple(result)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..core.dtypes import decode
 from ..core.errors import DeviceError, OutOfMemoryError
-from ..engine import recording
+from ..engine import memory, recording
 from . import heat
 from .markup import Html, bar, card, duration, note, size, table, tag
 
@@ -41,7 +41,7 @@ def array(x: Array) -> Html:
 def _values(x: Array) -> list[Html]:
     if recording.current():
         return [note("It has no values while a function is being captured.")]
-    if not x._storage.backend.can_block():
+    if not memory.backend_of(x).can_block():
         way = tag("code", "lm.display.heat_map(await a.numpy_async())")
         return [note("This browser cannot wait for the GPU here. To see the values: ", way)]
     try:

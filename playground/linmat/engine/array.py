@@ -11,12 +11,10 @@ import numpy as np
 from ..core import options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from ..core.view import Shape, View, normalize_axis, require_broadcastable
-from ..interop import dlpack
-from ..ops import creation, elementwise, products
-from . import recording
+from ..core.view import Shape, View, normalize_axis
+from . import hooks, recording
 from .device import Device, resolve
-from .storage import Storage, download, download_async, require_alive, require_blocking
+from .storage import Storage, download, download_async, require_alive, require_blocking, upload
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
 
@@ -109,15 +107,11 @@ class Array:
         part = Array(self._storage, self._view.subscript(key))
         # As in NumPy, one element is a copy, or `a[0], a[1] = a[1], a[0]` would lose a value.
         single = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
-        return part.copy() if single and self.dtype is not int32 else part
+        return part.copy() if single else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = Array(self._storage, self._view.subscript(key))
-        source = value if isinstance(value, Array) else creation.asarray(value, self.dtype, self.device)
-        while source.ndim > target.ndim and source.shape[0] == 1:
-            source = source[0]
-        require_broadcastable("the assigned value", source.shape, target.shape)
-        elementwise.copy(source, out=target, dtype=self.dtype, shape=target.shape)
+        methods.assign(target, value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -133,12 +127,11 @@ class Array:
         >>> lm.asarray([257.0], "float32").astype("bfloat16").tolist()
         [256.0]
         """
-        result: Array = elementwise.copy(self, dtype=as_dtype(dtype, ids=True))
-        return result
+        return methods.cast(self, as_dtype(dtype, exact=True))
 
     def copy(self) -> Array:
         """A dense copy on the same device."""
-        return self.astype(self.dtype)
+        return methods.cast(self, self._view.dtype)
 
     def to(self, device: Device | str) -> Array:
         """The array itself if it is on `device`, else a copy there.
@@ -150,7 +143,7 @@ class Array:
         if place is self.device:
             return self
         place._require(self.dtype, "to")
-        return creation.from_bits(self._host_bits(), self.dtype, place)
+        return from_bits(self._host_bits(), self.dtype, place)
 
     def numpy(self) -> NDArray:
         """A NumPy copy. bfloat16 comes as exact float32.
@@ -172,10 +165,11 @@ class Array:
         return decode(bits, self.dtype)
 
     def item(self) -> float:
-        """The one element, as a Python float."""
+        """The one element, as a Python number."""
         if self.size != 1:
             raise ShapeError(f"only an Array of one element is a scalar, and this one has shape {self.shape}.")
-        return float(self.numpy().item())
+        number: float = self.numpy().item()
+        return number
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -211,66 +205,66 @@ class Array:
         # `ndarray + Array` arrives here, and stays on the device. The rest of NumPy's functions work on a copy.
         if method == "__call__" and not kwargs:
             if ufunc is np.matmul:
-                return products.matmul(*inputs)
+                return methods.matmul(*inputs)
             if ufunc in _UFUNCS:
-                return elementwise.binary(_UFUNCS[ufunc], *inputs)
+                return methods.operator(_UFUNCS[ufunc], *inputs)
         if method == "at" or any(isinstance(x, Array) for x in (*kwargs.get("out", ()), kwargs.get("where"))):
             return NotImplemented
         return getattr(ufunc, method)(*(x.numpy() if isinstance(x, Array) else x for x in inputs), **kwargs)
 
     def __dlpack__(self, **request: Any) -> Any:
-        return dlpack.export(self, request)
+        return hooks.dlpack_export(self, request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self)
+        return hooks.dlpack_device(self)
 
     def __matmul__(self, other: Any) -> Any:
-        return products.matmul(self, other)
+        return methods.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return products.matmul(other, self)
+        return methods.matmul(other, self)
 
     def __imatmul__(self, other: Any) -> Any:
-        return products.matmul(self, other, out=self, out_dtype=self.dtype)
+        return methods.matmul(self, other, out=self, out_dtype=self.dtype)
 
     def __neg__(self) -> Any:
-        return elementwise.negative(self)
+        return methods.operator("negative", self)
 
     def __add__(self, other: Any) -> Any:
-        return elementwise.binary("add", self, other)
+        return methods.operator("add", self, other)
 
     def __radd__(self, other: Any) -> Any:
-        return elementwise.binary("add", other, self)
+        return methods.operator("add", other, self)
 
     def __iadd__(self, other: Any) -> Any:
-        return elementwise.binary("add", self, other, self)
+        return methods.operator("add", self, other, out=self)
 
     def __sub__(self, other: Any) -> Any:
-        return elementwise.binary("subtract", self, other)
+        return methods.operator("subtract", self, other)
 
     def __rsub__(self, other: Any) -> Any:
-        return elementwise.binary("subtract", other, self)
+        return methods.operator("subtract", other, self)
 
     def __isub__(self, other: Any) -> Any:
-        return elementwise.binary("subtract", self, other, self)
+        return methods.operator("subtract", self, other, out=self)
 
     def __mul__(self, other: Any) -> Any:
-        return elementwise.binary("multiply", self, other)
+        return methods.operator("multiply", self, other)
 
     def __rmul__(self, other: Any) -> Any:
-        return elementwise.binary("multiply", other, self)
+        return methods.operator("multiply", other, self)
 
     def __imul__(self, other: Any) -> Any:
-        return elementwise.binary("multiply", self, other, self)
+        return methods.operator("multiply", self, other, out=self)
 
     def __truediv__(self, other: Any) -> Any:
-        return elementwise.binary("divide", self, other)
+        return methods.operator("divide", self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return elementwise.binary("divide", other, self)
+        return methods.operator("divide", other, self)
 
     def __itruediv__(self, other: Any) -> Any:
-        return elementwise.binary("divide", self, other, self)
+        return methods.operator("divide", self, other, out=self)
 
     # Comparing identities would answer False for equal values, so these compare NumPy copies.
     def __eq__(self, other: object) -> Any:
@@ -280,7 +274,7 @@ class Array:
         return self.numpy() != other
 
     def __float__(self) -> float:
-        return self.item()
+        return float(self.item())
 
     def __int__(self) -> int:
         return int(self.item())
@@ -301,9 +295,7 @@ class Array:
         return _unpickle, (self._host_bits(), self.dtype.name, self.device.name)
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.array(self)
+        return hooks.html("array", self)
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
@@ -315,5 +307,19 @@ class Array:
             return f"Array(<lost>, {facts})"
 
 
+def from_bits(bits: NDArray, dtype: DType, device: Device, *, mirror: bool | None = None) -> Array:
+    """A copy of contiguous storage bits on `device`. int32, which may hold indices, keeps a `mirror` unless told."""
+    backend = device.backend
+    storage = Storage(device, backend, upload(backend, bits), bits.nbytes)
+    if (dtype is int32 if mirror is None else mirror) and not backend.host_memory:
+        storage.mirror = ram.empty(bits.shape, bits.dtype)
+        storage.mirror[...] = bits
+    return Array(storage, View.dense(dtype, bits.shape))
+
+
 def _unpickle(bits: NDArray, dtype: str, device: str) -> Array:
-    return creation.from_bits(bits, as_dtype(dtype, ids=True), resolve(device))
+    return from_bits(bits, as_dtype(dtype, exact=True), resolve(device))
+
+
+# The seam: the one import that points up the layers. It comes last, because the operations need `Array`.
+from ..ops import methods  # noqa: E402

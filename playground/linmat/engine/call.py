@@ -1,6 +1,6 @@
-"""The fast half of a call: find its `Prepared`, gather the buffers, launch, and answer in the caller's kind.
+"""The fast half of a call: describe the operands, find the plan, stage host data, launch, and answer.
 
-Small calls spend their time here, so the usual ones avoid further function calls where they can.
+Small calls spend their time here, so the usual ones take few steps, and those avoid further function calls.
 """
 
 from __future__ import annotations
@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Backend, Buffer
+from ..backends.protocol import Buffer
 from ..core import ram
-from ..core.dtypes import as_dtype, bfloat16, to_numpy
+from ..core.dtypes import DType, NDArray, as_dtype, bfloat16, to_numpy
 from ..core.errors import ArgumentError, DeviceError
 from ..core.view import View
 from ..plan.operation import Operation
-from . import array, gpu_tensors, host, profiling, recording
+from . import gpu_tensors, hooks, host, plan_cache, profiling, recording
+from .array import Array
 from .device import Device, DeviceLike, best, chosen, resolve
-from .prepared import Prepared, Program, prepare
+from .plan_cache import plan_for
+from .planning import Aliases, Plan
 from .profiling import Report
-from .storage import Storage, download, require_alive, require_blocking, upload
+from .storage import Storage, download, extent_of, overlap, require_alive, require_blocking, upload
 
 _ndarray = np.ndarray
+_NUMBERS = (float, int, bool)
 
 
 def call(
@@ -39,191 +42,264 @@ def call(
 
     `report` is filled in. `make_out` supplies a missing `out`, once the result's shape and dtype are known.
     """
-    Array = array.Array
-    place = None if device is None else resolve(device)
-    keys: list[Any] = []
-    buffers: list[Any] = []
-    resident = None  # The backend of the operands that are Arrays.
-    unusual = False
-    for x in operands:
-        if x is None:
-            keys.append(None)
-        elif type(x) is Array:
-            keys.append(x._view)
-            storage = x._storage
-            if storage.backend is not resident:
-                if place is not None:
-                    _agree(op, place, storage.device)
-                    _require_alive(operands)
-                place, resident = storage.device, storage.backend
-            x = storage.buffer
-        elif type(x) is _ndarray and x.dtype.kind == "f":
-            keys.append((x.dtype, x.shape, x.strides, x.flags.aligned))
-        elif gpu_tensors.is_gpu_tensor(x):
-            return gpu_tensors.call(op, operands, out, out_dtype, device, like, report)
-        else:
-            if out is None and like is None and host.is_dask(x):
-                from ..interop import dask_arrays
+    keys, buffers, home, plain = _describe(op, operands)
+    if not plain or (out is not None and type(out) not in (Array, _ndarray)):
+        if any(map(gpu_tensors.is_gpu_tensor, (*operands, out))):
+            return gpu_tensors.call(call, op, operands, out, out_dtype, device, like, report)
+        if out is None and like is None and any(map(host.is_dask, operands)) and hooks.dask_takes(op, operands[0]):
+            return hooks.dask_call(op, operands, out_dtype, device)
+        _coerce(op, keys, buffers)
 
-                if dask_arrays.takes(op, operands[0]):
-                    return dask_arrays.call(op, operands, out_dtype, device)
-            x, key = host.coerce(x, f"{op.name}: {op.operand_names[len(keys)]}")
-            keys.append(key)
-            unusual = True
-        buffers.append(x)
-
-    target: Any
     if out is None:
         target = out_key = None
-        to_host = resident is None if like is None else type(operands[like]) is not Array
-    elif isinstance(out, Array):
-        target, out_key, to_host = out._storage, out._view, False
-        if target.readonly:
-            raise ArgumentError(f"{op.name}: out is read-only.")
-        if target.backend is not resident:
-            _agree(op, place, target.device)
-            _require_alive((*operands, out))
-            place, resident = target.device, target.backend
-    elif gpu_tensors.is_gpu_tensor(out):
-        return gpu_tensors.call(op, operands, out, out_dtype, device, like, report)
+        aliases: Aliases = ()
+        to_host = home is None if like is None else type(operands[like]) is not Array
     else:
-        (target, out_key), to_host = _host_out(op, out), True
-
-    firm = True
-    if place is None and (place := chosen()) is None:
-        place, firm = best(), False
-        if place.kind != "cpu" and not place.backend.can_block():
-            place = resolve("cpu")
-    dtype = None if out_dtype is None else as_dtype(out_dtype)
-    prepared = prepare(op, tuple(keys), out_key, dtype, place, firm)
-    backend = prepared.backend
-    if backend.lost or (resident is not None and resident is not backend):
-        _require_alive((*operands, out))
-        prepare.cache_clear()
-        prepared = prepare(op, tuple(keys), out_key, dtype, place, firm)
-        backend = prepared.backend
+        target, out_key, aliases = _describe_out(op, out, operands, buffers)
+        to_host = type(out) is not Array
+        home = home if to_host else _joined(op, home, target)
+    plan = _find_plan(op, tuple(keys), out_key, out_dtype, device, home, aliases)
     if make_out is not None and out is None:
-        return call(op, operands, make_out(prepared.fresh), out_dtype, device, None, report)
+        return call(op, operands, make_out(plan.result), out_dtype, device, None, report)
 
     record = recording.current() if recording.active else None
-    as_torch = False
-    if to_host:
-        if record:
-            recording.refuse(f"{op.name} with its result on the host")
-        if not backend.host_memory:
-            require_blocking(backend, op.name)
-        if out is None:
-            as_torch = unusual and any(map(host.is_torch, operands if like is None else [operands[like]]))
-            if prepared.fresh.dtype is bfloat16 and not as_torch:
-                to_numpy(bfloat16)
-
+    as_torch = not plain and any(map(host.is_torch, operands if like is None else [operands[like]]))
+    if to_host and (record or not plan.backend.host_memory or plan.result.dtype is bfloat16):
+        _require_host_answer(op, plan, as_numpy=out is None and not as_torch)
     if record:
-        for slot, x in enumerate(operands):
-            if x is not None and type(x) is not Array:
-                record.watch(buffers[slot], f"{op.name}: {op.operand_names[slot]}")
-    for slot, packing in prepared.staged:
+        _watch(record, op, operands, buffers)
+    if plan.staged:
+        _stage(plan, buffers)
+    buffer = _launch(op, plan, buffers, out, target, record, report)
+
+    if plan.writes_out:
+        answer = out
+    elif to_host:
+        answer = _on_host(plan, plan.result, buffer, out, target, as_torch)
+    else:
+        answer = Array(Storage(plan.device, plan.backend, buffer, plan.nbytes), plan.result)
+        if record:
+            record.made.add(answer._storage)
+    return (answer, *_further_results(plan, buffers, to_host, as_torch)) if plan.further_results else answer
+
+
+def _describe(op: Operation, operands: Sequence[Any]) -> tuple[list[Any], list[Any], Storage | None, bool]:
+    """Each operand's key and buffer, the storage of an `Array` among them, and whether all were of the usual kinds.
+
+    One of another kind is left as its own buffer, with no key.
+    """
+    keys: list[Any] = []
+    buffers: list[Any] = []
+    home = None
+    plain = True
+    for x in operands:
+        kind = type(x)
+        if kind is Array:
+            keys.append(x._view)
+            storage = x._storage
+            if home is None:
+                home = storage
+            elif storage.backend is not home.backend:
+                _joined(op, home, storage)
+            x = storage.buffer
+        elif x is None:
+            keys.append(None)
+        elif kind is _ndarray and x.dtype.kind == "f":
+            keys.append((x.dtype, x.shape, x.strides, x.flags.aligned))
+        elif kind in _NUMBERS and hasattr(op, "takes_numbers"):
+            # -0.0 equals 0.0, and only its text tells it apart.
+            keys.append((kind, x) if x else (kind, x, str(x)))
+            x = None
+        else:
+            keys.append(None)
+            plain = False
+        buffers.append(x)
+    return keys, buffers, home, plain
+
+
+def _coerce(op: Operation, keys: list[Any], buffers: list[Any]) -> None:
+    """Makes NumPy arrays of the operands that `_describe` left."""
+    for slot, x in enumerate(buffers):
+        if keys[slot] is None and x is not None:
+            buffers[slot], keys[slot] = host.coerce(x, _name_of(op, slot))
+
+
+def _name_of(op: Operation, slot: int) -> str:
+    return f"{op.name}: {op.signature.operands[slot].name}"
+
+
+def _joined(op: Operation, home: Storage | None, other: Storage) -> Storage:
+    """Requires that two arrays of one call are on one opened device."""
+    if home is not None and home.backend is not other.backend:
+        _require_same(op, home.device, other.device)
+        require_alive(home)
+        require_alive(other)
+    return other
+
+
+def _require_same(op: Operation, first: Device, second: Device) -> None:
+    if first is not second:
+        raise DeviceError(f"{op.name} was given two devices, {first} and {second}. Move an array with .to(device).")
+
+
+def _describe_out(op: Operation, out: Any, operands: Sequence[Any], buffers: Sequence[Any]) -> tuple[Any, Any, Aliases]:
+    """The storage or the NumPy array behind `out`, its key, and the operands that overlap it."""
+    target: Any
+    key: Any
+    if type(out) is Array:
+        target, key, readonly = out._storage, out._view, out._storage.readonly
+    else:
+        if type(out) is _ndarray and out.dtype.kind == "f":
+            target, key = out, (out.dtype, out.shape, out.strides, out.flags.aligned)
+        elif isinstance(out, _ndarray) or host.is_torch(out):
+            target, key = host.coerce(out, f"{op.name}: out")
+        else:
+            raise ArgumentError(f"{op.name}: out must be an Array or a NumPy array, not {type(out).__name__}.")
+        readonly = not target.flags.writeable
+    if readonly:
+        raise ArgumentError(f"{op.name}: out is read-only.")
+    if type(out) is Array and not target.backend.host_memory:
+        return target, key, _aliases_on_gpu(target, operands)
+    return target, key, _aliases_on_host(target.buffer if type(out) is Array else target, buffers)
+
+
+def _aliases_on_gpu(out: Storage, operands: Sequence[Any]) -> Aliases:
+    aliases: Aliases = ()
+    for slot, x in enumerate(operands):
+        if type(x) is Array:
+            storage = x._storage
+            if storage is out:
+                aliases += ((slot, True),)
+            elif (storage.shared or out.shared) and overlap(storage.extent, out.extent):
+                aliases += ((slot, storage.extent[0] == out.extent[0]),)
+    return aliases
+
+
+def _aliases_on_host(out: NDArray, buffers: Sequence[Any]) -> Aliases:
+    aliases: Aliases = ()
+    for slot, x in enumerate(buffers):
+        if x is out:
+            aliases += ((slot, True),)
+        elif isinstance(x, _ndarray) and np.may_share_memory(x, out):
+            aliases += ((slot, extent_of(host.span(x))[0] == extent_of(host.span(out))[0]),)
+    return aliases
+
+
+def _find_plan(
+    op: Operation,
+    keys: tuple[Any, ...],
+    out_key: Any,
+    out_dtype: Any,
+    device: DeviceLike,
+    home: Storage | None,
+    aliases: Aliases,
+) -> Plan:
+    """The plan for the device of the `Array`s, else the one that was chosen, else the best one."""
+    place: Device | None
+    if home is None:
+        place = chosen(device)
+    else:
+        place = home.device
+        if device is not None:
+            _require_same(op, resolve(device), place)
+    is_chosen = place is not None
+    if place is None:
+        place = best()
+        if place.kind != "cpu" and not place.backend.can_block():
+            place = resolve("cpu")
+    if out_dtype is not None and type(out_dtype) is not DType:
+        out_dtype = as_dtype(out_dtype, exact=True)
+    plan = plan_for(op, keys, out_key, out_dtype, place, is_chosen, aliases)
+    if plan.backend.lost or (home is not None and home.backend is not plan.backend):
+        if home is not None:
+            require_alive(home)
+        plan_cache.clear()
+        plan = plan_for(op, keys, out_key, out_dtype, place, is_chosen, aliases)
+    return plan
+
+
+def _require_host_answer(op: Operation, plan: Plan, as_numpy: bool) -> None:
+    """Refuses, before any work, a call whose result could not reach the host."""
+    recording.refuse(f"{op.name} with its result on the host")
+    require_blocking(plan.backend, op.name)
+    if as_numpy:
+        to_numpy(plan.result.dtype)
+
+
+def _watch(record: recording.Recording, op: Operation, operands: Sequence[Any], buffers: Sequence[Any]) -> None:
+    for slot, x in enumerate(operands):
+        if buffers[slot] is not None and type(x) is not Array:
+            record.watch(buffers[slot], _name_of(op, slot))
+
+
+def _stage(plan: Plan, buffers: list[Any]) -> None:
+    backend = plan.backend
+    for slot, packing in plan.staged:
         if packing is None:
             buffers[slot] = host.span(buffers[slot])
         else:
             packed = packing.pack(buffers[slot])
             buffers[slot] = packed if backend.host_memory else upload(backend, packed)
-    if prepared.writes_out:
-        buffer = host.span(target) if to_host else target.buffer
-        program = prepared.program(_overlap(prepared, buffers, buffer))
-    else:
-        buffer = backend.allocate(prepared.nbytes)
-        program = prepared.apart or prepared.program("apart")
-    buffers.append(buffer)
-    if program.scratch:
-        buffers += [backend.allocate(x) if type(x) is int else x for x in program.scratch]
-    if out is not None:
-        if not to_host:
-            target.mirror = target.checked_signs = None
-            if record:
-                target.share()
-        elif target is not out:
-            host.note_write(out)
-    if report is not None:
-        report.placement = prepared.device.name
-    if record:
-        record.add(backend, [(launch, buffers) for launch in program.launches], [buffer] if out is not None else [])
-    elif profiling.active or report is not None:
-        _launch_timed(prepared, program, buffers, report)
-    else:
-        for launch in program.launches:
-            launch.run(buffers)
 
-    if prepared.writes_out:
-        return out
-    result = prepared.fresh
-    if not to_host:
-        storage = Storage(prepared.device, backend, buffer, prepared.nbytes)
-        if record:
-            record.made.add(storage)
-        return Array(storage, result)
-    if backend.host_memory:
-        bits = _ndarray(result.shape, result.dtype.storage, buffer)
+
+def _launch(
+    op: Operation,
+    plan: Plan,
+    buffers: list[Any],
+    out: Any,
+    target: Any,
+    record: recording.Recording | None,
+    report: Report | None,
+) -> Buffer:
+    """Adds the result's buffer and the scratch ones to `buffers`, and runs or records the work. Gives the first."""
+    backend = plan.backend
+    if not plan.writes_out:
+        buffer = backend.allocate(plan.nbytes)
     else:
-        bits = ram.empty(result.shape, result.dtype.storage)
-        download(backend, buffer, 0, bits)
+        buffer = target.buffer if type(out) is Array else host.span(target)
+    buffers.append(buffer)
+    if plan.scratch:
+        buffers += [backend.allocate(x) if type(x) is int else x for x in plan.scratch]
+    if type(out) is Array:
+        target.forget()
+    elif target is not out:
+        host.note_write(out)
+
+    if not (record or report or profiling.active):
+        for _, run, arguments in plan.launches:
+            run(buffers, arguments)
+        return buffer
+    steps = [(launch, buffers) for launch in plan.launches]
+    if report:
+        report.placement = plan.device.name
+    if record:
+        record.add(backend, steps, [] if out is None else [target])
+    else:
+        profiling.run(op.name, plan.device, backend, steps, report)
+    return buffer
+
+
+def _on_host(plan: Plan, result: View, buffer: Buffer, out: Any, target: Any, as_torch: bool) -> Any:
+    """A result that lies in a dense buffer, in `out` or as NumPy or PyTorch."""
+    dtype = result.dtype
+    if plan.backend.host_memory:
+        bits = _ndarray(result.shape, dtype.storage, buffer)
+    else:
+        bits = ram.empty(result.shape, dtype.storage)
+        download(plan.backend, buffer, 0, bits)
     if out is not None:
         target[...] = bits
         return out
     if as_torch:
-        return host.to_torch(bits, result.dtype)
-    return bits.view(to_numpy(bfloat16)) if result.dtype is bfloat16 else bits
+        return host.to_torch(bits, dtype)
+    return bits.view(to_numpy(bfloat16)) if dtype is bfloat16 else bits
 
 
-def _agree(op: Operation, place: Device | None, other: Device) -> None:
-    if place is not None and place is not other:
-        raise DeviceError(f"{op.name} was given two devices, {place} and {other}. Move an array with .to(device).")
-
-
-def _require_alive(operands: Sequence[Any]) -> None:
-    for x in operands:
-        if isinstance(x, array.Array):
-            require_alive(x._storage)
-
-
-def _host_out(op: Operation, out: Any) -> tuple[Any, Any]:
-    """The NumPy array behind `out`, and its key."""
-    if type(out) is _ndarray and out.dtype.kind == "f":
-        target, key = out, (out.dtype, out.shape, out.strides, out.flags.aligned)
-    elif isinstance(out, _ndarray) or host.is_torch(out):
-        target, key = host.coerce(out, f"{op.name}: out")
-    else:
-        raise ArgumentError(f"{op.name}: out must be an Array or a NumPy array, not {type(out).__name__}.")
-    if not target.flags.writeable:
-        raise ArgumentError(f"{op.name}: out is read-only.")
-    return target, key
-
-
-def distance(backend: Backend, x: Buffer, y: Buffer) -> int | None:
-    """The bytes from the start of `y` to that of `x` if the two overlap, and None if not."""
-    if x is y:
-        return 0
-    if backend.host_memory:
-        return int(x.ctypes.data - y.ctypes.data) if np.may_share_memory(x, y) else None
-    apart: int | None = x.distance(y)
-    return apart
-
-
-def _overlap(prepared: Prepared, inputs: Sequence[Buffer], out: Buffer) -> str:
-    overlap = "apart"
-    for slot, x in enumerate(inputs):
-        if x is not None and (shift := distance(prepared.backend, x, out)) is not None:
-            if shift or slot or not prepared.same_as_first:
-                return "tangled"
-            overlap = "same"
-    return overlap
-
-
-def _launch_timed(prepared: Prepared, program: Program, buffers: Sequence[Buffer], report: Report | None) -> None:
-    if program.launches:
-        with prepared.backend.timed() as timer:
-            for launch in program.launches:
-                launch.run(buffers)
-        if report is not None:
-            report.timer = timer
-        kernel = "+".join(dict.fromkeys(launch.kernel for launch in program.launches))
-        profiling.record_call(profiling.Call(prepared.op.name, kernel, prepared.device, timer))
+def _further_results(plan: Plan, buffers: Sequence[Buffer], to_host: bool, as_torch: bool) -> list[Any]:
+    views = plan.further_results
+    if to_host:
+        return [_on_host(plan, view, buffers[view.slot], None, None, as_torch) for view in views]
+    storages = [Storage(plan.device, plan.backend, buffers[view.slot], view.nbytes) for view in views]
+    if record := recording.current():
+        record.made.update(storages)
+    return [Array(storage, view._replace(slot=0)) for storage, view in zip(storages, views, strict=True)]

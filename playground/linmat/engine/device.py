@@ -7,10 +7,13 @@ import re
 import threading
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from .. import backends
 from ..backends.protocol import Adapter, Backend
-from ..core.dtypes import DType, int32
+from ..core.dtypes import DType
 from ..core.errors import ArgumentError, DeviceError, DTypeError
+from . import hooks
 
 _lock = threading.RLock()
 
@@ -56,7 +59,7 @@ class Device:
         return backend
 
     def _require(self, dtype: DType, what: str) -> None:
-        if dtype not in self.dtypes and dtype is not int32:
+        if dtype.is_float and dtype not in self.dtypes:
             raise DTypeError(
                 f'{what}: {self} has no {dtype}. Narrow the data with dtype="float32" '
                 '(as in lm.asarray(x, dtype="float32")), or use device="cpu".'
@@ -69,9 +72,7 @@ class Device:
         return f"<Device {self.name}: {self.description}{' (software)' * self.is_software}>"
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.devices([self])
+        return hooks.html("devices", [self])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.name,)
@@ -84,9 +85,7 @@ class _Listing(list[Device]):
     """A list that a notebook shows as a table."""
 
     def _repr_html_(self) -> str | None:
-        from ..display import objects
-
-        return objects.devices(self) if all(isinstance(each, Device) for each in self) else None
+        return hooks.html("devices", self) if all(isinstance(each, Device) for each in self) else None
 
 
 DeviceLike: TypeAlias = Device | str | None
@@ -179,7 +178,7 @@ def best() -> Device:
 def automatic(dtype: DType | None, *, reads_back: bool = False) -> Device:
     """Where host data goes if nobody chose: the best device, unless it lacks `dtype` or could not be waited for."""
     device = best()
-    lacks = dtype is not None and dtype not in device.dtypes
+    lacks = dtype is not None and dtype.is_float and dtype not in device.dtypes
     return resolve("cpu") if lacks or (reads_back and not device.backend.can_block()) else device
 
 
@@ -247,7 +246,8 @@ async def synchronize_async(device: DeviceLike = None) -> None:
     >>> asyncio.run(lm.synchronize_async("cpu"))
     """
     for backend in _opened(device):
-        await backend.synchronize_async()
+        # A read takes its turn after all the work before it.
+        await backend.read_async(backend.allocate(4), 0, np.empty(4, np.uint8))
 
 
 def empty_cache(device: DeviceLike = None) -> None:

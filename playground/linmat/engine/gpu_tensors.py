@@ -6,18 +6,19 @@ An operand's address and strides are read from the tensor. A DLPack capsule says
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from ..core.dtypes import DType, as_dtype, to_numpy
-from ..core.errors import ArgumentError
-from ..core.view import View
-from ..interop import dlpack
-from ..plan.operation import SIGNS, Operation
-from . import array, host, recording
-from . import call as engine
+from ..core.dtypes import DType, as_dtype, bool_, int32, to_numpy
+from ..core.errors import ArgumentError, DTypeError, IndexingError
+from ..core.promotion import Kind, Origin, decide
+from ..core.view import Shape, View
+from ..plan.elementwise import kind_of
+from ..plan.operation import Operation
+from . import host, memory, recording
+from .array import Array
 from .device import DeviceLike, of_kind, resolve
 from .profiling import Report
 
@@ -46,11 +47,11 @@ def _current_stream(x: Any) -> int:
 
 @cache
 def _dtype(theirs: Any) -> DType:
-    return as_dtype(str(theirs).removeprefix("torch."))
+    return as_dtype(str(theirs).removeprefix("torch."), exact=True)
 
 
-def _shared(x: Any) -> array.Array:
-    """The tensor as an `Array`, for work that is queued `_beside` it."""
+def shared(x: Any) -> Array:
+    """The tensor as an `Array`, for work that is queued `beside` it."""
     dtype = _dtype(x.dtype)
     if _is_cupy(x):
         address, strides = x.data.ptr, tuple(step // dtype.itemsize for step in x.strides)
@@ -59,7 +60,40 @@ def _shared(x: Any) -> array.Array:
         address, strides = x.data_ptr(), x.stride()
     if not usable or (not address and 0 not in x.shape):
         raise ArgumentError(f"this {type(x).__name__} is no plain strided array. Pass a dense copy of it.")
-    return dlpack.over_cuda(ordinal_of(x), address, dtype, tuple(x.shape), strides, x, for_one_call=True)
+    return over_cuda(ordinal_of(x), address, dtype, tuple(x.shape), strides, x, for_one_call=True)
+
+
+def cuda_backend(ordinal: int) -> Any:
+    return resolve(f"cuda:{ordinal}").backend
+
+
+def over_cuda(
+    ordinal: int,
+    address: int,
+    dtype: DType | None,
+    shape: Shape,
+    strides: Shape | None,
+    owner: object,
+    *,
+    readonly: bool = False,
+    for_one_call: bool = False,
+) -> Array:
+    """An `Array` over the memory of `owner`, whose first element is at `address`."""
+    if dtype is None or address % dtype.itemsize:
+        raise DTypeError("a GPU tensor must hold aligned floats, int32 or bool to be shared.")
+    view, below, nbytes = _placed(dtype, shape, strides, address % 256)
+    device = resolve(f"cuda:{ordinal}")
+    backend: Any = device.backend
+    buffer = backend.sharing.borrow(address - below, nbytes, owner, for_one_call=for_one_call)
+    return memory.borrowed(buffer, nbytes, view, device, readonly)
+
+
+@lru_cache(maxsize=1024)
+def _placed(dtype: DType, shape: Shape, strides: Shape | None, misalignment: int) -> tuple[View, int, int]:
+    """The view from the 256-byte boundary before the data, the bytes below its first element, and all its bytes."""
+    view = View.dense(dtype, shape) if strides is None else View(dtype, shape, strides)
+    low, high = (index * dtype.itemsize for index in view.bounds())
+    return view._replace(offset=((misalignment + low) % 256 - low) // dtype.itemsize), -low, high - low
 
 
 def _is_float(x: Any) -> bool:
@@ -79,7 +113,7 @@ def _empty_like(x: Any, view: View) -> Any:
     return x.new_empty(view.shape, dtype=getattr(sys.modules["torch"], view.dtype.name))
 
 
-def _beside(tensors: Sequence[Any]) -> AbstractContextManager[object]:
+def beside(tensors: Sequence[Any]) -> AbstractContextManager[object]:
     """Puts the work inside the block in the order of the tensors' current streams."""
     streams = list({(ordinal_of(x), _current_stream(x)) for x in tensors})
     if len(streams) == 1:
@@ -87,23 +121,23 @@ def _beside(tensors: Sequence[Any]) -> AbstractContextManager[object]:
     with ExitStack() as scopes:
         for ordinal, stream in streams:
             # With one stream firmly chosen, the others fork from it and join it.
-            sharing = dlpack.cuda_backend(ordinal).sharing
+            sharing = cuda_backend(ordinal).sharing
             scopes.enter_context(sharing.use(sharing.stream))
             scopes.enter_context(_on(ordinal, stream))
         return scopes.pop_all()
 
 
 def _on(ordinal: int, stream: int) -> AbstractContextManager[object]:
-    scope: AbstractContextManager[object] = dlpack.cuda_backend(ordinal).sharing.beside(stream)
+    scope: AbstractContextManager[object] = cuda_backend(ordinal).sharing.beside(stream)
     return scope
 
 
-def copy(x: Any, dtype: DType | None = None) -> array.Array:
+def copy(x: Any, dtype: DType | None = None) -> Array:
     """The tensor's values in a new `Array` on its own card. Integers become float64 unless `dtype` is given."""
     host.require_no_gradient(x, "the tensor")
     x = x if _is_float(x) else _convert(x, "float64")
-    with _beside([x]):
-        return _shared(x).astype(dtype or _dtype(x.dtype))
+    with beside([x]):
+        return shared(x).astype(dtype or _dtype(x.dtype))
 
 
 def to_host(x: Any) -> Any:
@@ -117,6 +151,7 @@ def owned(x: Any) -> Any:
 
 
 def call(
+    on_arrays: Callable[..., Any],
     op: Operation,
     operands: Sequence[Any],
     out: Any,
@@ -125,44 +160,71 @@ def call(
     like: int | None,
     report: Report | None,
 ) -> Any:
-    """`ops.call.call`, where an operand or `out` is a GPU tensor."""
+    """A call in which an operand or `out` is a GPU tensor, as the call `on_arrays` that share their memory."""
     if recording.active and recording.current():
         raise ArgumentError(f"capture: {op.name} was given another library's tensor. Wrap it with lm.from_dlpack.")
     given, tensors = [*operands, out], {}
     for i, x in enumerate(given):
         if x is not None and is_gpu_tensor(x):
-            name = op.operand_names[i] if i < len(operands) else "out"
+            is_out = i == len(operands)
             if getattr(x, "requires_grad", False):
-                host.require_no_gradient(x, f"{op.name}: {name}")
-            if name != "out" and not _is_float(x):
-                voters = [x for x, name in zip(operands, op.operand_names, strict=False) if name != SIGNS]
-                x = _convert(x, "float32" if name == SIGNS else _untyped_dtype(voters))
-            tensors[i] = x
+                host.require_no_gradient(x, f"{op.name}: {'out' if is_out else op.signature.operands[i].name}")
+            tensors[i] = x if is_out or _is_float(x) else _promoted(op, operands, i)
     deciding = range(len(operands)) if like is None else [like]
     models = [tensors[i] for i in deciding if i in tensors]
+    wants_tensor = models and not any(type(operands[i]) is Array for i in deciding)
 
-    def make_out(view: View) -> array.Array:
+    def make_out(view: View) -> Array:
         nonlocal out
         out = _empty_like(models[0], view)
-        return _shared(out)
+        return shared(out)
 
-    wants_tensor = models and not any(type(operands[i]) is array.Array for i in deciding)
-    with _beside(list(tensors.values())):
+    with beside(list(tensors.values())):
         for i, x in tensors.items():
-            given[i] = _shared(x)
-        result = engine.call(
+            given[i] = shared(x)
+        result = on_arrays(
             op, given[:-1], given[-1], out_dtype, device, like, report, make_out if wants_tensor else None
         )
+        if type(result) is tuple and wants_tensor:
+            return out, *(_as_tensor(x, models[0]) for x in result[1:])
     if len(operands) in tensors:
         host.note_write(out)
     return result if out is None else out
 
 
-def _untyped_dtype(operands: Sequence[Any]) -> str:
-    """Integers count as float32 beside a narrower float, and as float64 otherwise."""
-    names = [str(getattr(x, "dtype", "")) for x in operands]
-    narrow = any("float" in name for name in names) and not any("float64" in name for name in names)
-    return "float32" if narrow else "float64"
+def _as_tensor(x: Array, model: Any) -> Any:
+    tensor = _empty_like(model, x._view)
+    shared(tensor)[...] = x
+    return tensor
+
+
+def _promoted(op: Operation, operands: Sequence[Any], slot: int) -> Any:
+    """A tensor of integers or booleans in the dtype that host data like it would get."""
+    names = [f"{op.name}: {operand.name}" for operand in op.signature.operands]
+    kinds = list(map(_kind, operands, names))
+    x, dtype = operands[slot], decide(op.name, op.signature, kinds, None, may_widen=True).operands[slot]
+    assert dtype is not None
+    converted = x if _name_of_dtype(x) == dtype.name else _convert(x, dtype.name)
+    if dtype is int32 and converted is not x and bool((converted != x).any()):
+        raise IndexingError(f"{names[slot]} goes from {x.min()} to {x.max()}, which is out of range for int32.")
+    return converted
+
+
+def _name_of_dtype(x: Any) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _kind(x: Any, what: str) -> Kind | None:
+    if x is None:
+        return None
+    if type(x) is Array or type(x) in (float, int, bool):
+        return kind_of(x._view if type(x) is Array else x)
+    if not is_gpu_tensor(x):
+        return host.kind_of(host.coerce(x, what)[1].element, what)
+    if _is_float(x):
+        return Kind(_dtype(x.dtype), Origin.ARRAY)
+    name = _name_of_dtype(x)
+    return Kind(bool_ if name == "bool" else int32, Origin.HOST if name in ("bool", "int32") else Origin.UNTYPED)
 
 
 @contextmanager
@@ -184,5 +246,5 @@ def cuda_stream(stream: Any) -> Iterator[None]:
     ordinal = card_of(int(address))
     with ExitStack() as scopes:
         for each in range(len(of_kind("cuda"))) if ordinal is None else [ordinal]:
-            scopes.enter_context(dlpack.cuda_backend(each).sharing.use(int(address)))
+            scopes.enter_context(cuda_backend(each).sharing.use(int(address)))
         yield

@@ -8,12 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import dtypes, ram
-from ..core.dtypes import DType, NDArray, bfloat16
-from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from ..core.dtypes import DType, NDArray, bfloat16, bool_, float64, int32
+from ..core.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
+from ..core.promotion import Kind, Origin
 from ..core.view import Shape, View
 
-_UNTYPED = "untyped"
 BFLOAT16_BITS = "bfloat16 bits"
+# The element of a list, by NumPy's letter for the sort of its numbers.
+_LISTS = {"f": "listed floats", "i": "listed integers", "u": "listed integers", "b": "listed booleans"}
+_NAMED_KINDS = {
+    BFLOAT16_BITS: Kind(bfloat16, Origin.HOST),
+    _LISTS["f"]: Kind(float64, Origin.UNTYPED),
+    _LISTS["i"]: Kind(int32, Origin.UNTYPED),
+    _LISTS["b"]: Kind(bool_, Origin.UNTYPED),
+}
+
+
+def kind_of(element: np.dtype[Any] | str, what: str) -> Kind:
+    if isinstance(element, str):
+        return _NAMED_KINDS[element]
+    if dtype := dtypes.of_host(element, what):
+        return Kind(dtype, Origin.HOST)
+    if element.kind == "b":
+        return Kind(bool_, Origin.HOST)
+    return Kind(int32, Origin.HOST if element.name == "int32" else Origin.UNTYPED)
 
 
 class Form(NamedTuple):
@@ -41,11 +59,6 @@ def is_dask(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
-def scalar_form(dtype: DType | None) -> Form:
-    """The form of one number of `dtype`, or of an untyped one."""
-    return Form(_UNTYPED if dtype is None else BFLOAT16_BITS if dtype is bfloat16 else dtype.storage, (), (), True)
-
-
 def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
     """`data` as a NumPy array, sharing its memory where it has any. bfloat16 comes as its bits."""
     element: str | None = None
@@ -63,7 +76,8 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
         if dtypes.of_host(values.dtype, what) is bfloat16:
             values, element = values.view(np.uint16), BFLOAT16_BITS
         if isinstance(data, list | tuple) or type(data) is float:
-            values, element = dtypes.decode(values, bfloat16) if element else values, _UNTYPED
+            values = dtypes.decode(values, bfloat16) if element else values
+            element = _LISTS[values.dtype.kind]
     return values, Form(element or values.dtype, values.shape, values.strides, values.flags.aligned)
 
 
@@ -109,10 +123,16 @@ def convert(values: NDArray, source: DType | None, target: DType) -> NDArray:
     return dtypes.encode(values, target)
 
 
+def require_int32(values: NDArray, what: str) -> None:
+    """Refuses integers that would wrap on their way into int32."""
+    if values.size and values.dtype != np.int32 and not -(1 << 31) <= int(values.min()) <= int(values.max()) < 1 << 31:
+        raise IndexingError(f"{what} go from {values.min()} to {values.max()}, which is out of range for int32.")
+
+
 def shared_view(form: Form, dtype: DType) -> View | None:
     """The view onto `span(values)`, or None if the data cannot be used as `dtype` where it lies."""
     element = form.element
-    same = form.dtype("data") is dtype and (isinstance(element, str) or element.isnative)
+    same = kind_of(element, "data") == (dtype, Origin.HOST) and (isinstance(element, str) or element.isnative)
     if not same or not form.aligned or any(step % dtype.itemsize for step in form.byte_strides):
         return None
     view = View(dtype, form.shape, tuple(step // dtype.itemsize for step in form.byte_strides))
@@ -149,4 +169,6 @@ class Packing(NamedTuple):
         return Packing(view, form.dtype("data"), once, order)
 
     def pack(self, values: NDArray) -> NDArray:
+        if self.view.dtype is int32:
+            require_int32(values, "the integers")
         return convert(values[self.once].transpose(self.order), self.source, self.view.dtype)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..backends.protocol import Timer
+from ..backends.protocol import Backend, Step, Timer, run_steps
+from . import hooks
 from .device import Device
 
 
@@ -42,9 +43,7 @@ class Profile:
     bytes_downloaded: int = 0
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.profile(self)
+        return hooks.html("profile", self)
 
 
 active: tuple[Profile, ...] = ()
@@ -71,7 +70,15 @@ def profile() -> Iterator[Profile]:
             active = tuple(other for other in active if other is not record)
 
 
-def record_call(call: Call) -> None:
+def run(op: str, device: Device, backend: Backend, steps: Sequence[Step], report: Report | None = None) -> None:
+    """Runs the steps of one call, and times them if anybody asks."""
+    if not steps or not (active or report):
+        return run_steps(steps)
+    with backend.timed() as timer:
+        run_steps(steps)
+    if report:
+        report.timer = timer
+    call = Call(op, "+".join(dict.fromkeys(launch.kernel for launch, _ in steps)), device, timer)
     for record in active:
         record.calls.append(call)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from ..backends.protocol import Backend, Buffer, Launch
+from ..backends.protocol import Backend, Step
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DeviceError
 from .storage import Storage
@@ -21,26 +21,37 @@ T = TypeVar("T")
 class Recording:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.steps: list[tuple[Launch, Sequence[Buffer]]] = []
-        self.written: list[Buffer] = []
-        """The buffers that were given as `out`."""
+        self.steps: list[Step] = []
+        self.written: set[Storage] = set()
+        """What was given as `out`, apart from what the function made."""
         self.made: weakref.WeakSet[Storage] = weakref.WeakSet()
         """What the function allocated. It holds no values until a replay."""
-        self.guards: list[Callable[[], None]] = []
+        self.guards: list[Callable[[], object]] = []
         """Each is called before a replay, and raises if the replay would be wrong."""
+        self.inspected: set[Storage] = set()
+        """Those whose values a guard reads."""
 
-    def add(
-        self, backend: Backend, steps: Sequence[tuple[Launch, Sequence[Buffer]]], written: Sequence[Buffer]
-    ) -> None:
+    def add(self, backend: Backend, steps: Sequence[Step], written: Iterable[Storage]) -> None:
         if backend is not self.backend:
             raise DeviceError("capture: all the recorded work must run on the device of the example arrays.")
         self.steps += steps
-        self.written += written
+        for storage in written:
+            # Each replay writes it again.
+            storage.share()
+            if storage not in self.made:
+                self.written.add(storage)
+
+    def computes(self, storage: Storage) -> bool:
+        """Whether work that is recorded so far writes it, so that its values now are not those that will be read."""
+        return storage in self.made or storage in self.written
 
     def require(self, unchanged: Callable[[], bool], what: str) -> None:
         def guard() -> None:
             if not unchanged():
                 raise ArgumentError(f"capture: {what} changed after it was recorded. Capture the function again.")
+            # A replay that is itself being recorded hands its conditions on.
+            if outer := active and current():
+                outer.guards.append(guard)
 
         self.guards.append(guard)
 

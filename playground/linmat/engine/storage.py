@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
+import numpy as np
+
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
 from . import profiling
 from .device import Device
 
+Extent: TypeAlias = tuple[int, int]
+"""Where a buffer's bytes start and end."""
+
+
+def extent_of(buffer: Buffer) -> Extent:
+    if isinstance(buffer, np.ndarray):
+        start = buffer.ctypes.data
+        return start, start + buffer.nbytes
+    extent: Extent = buffer.extent
+    return extent
+
+
+def overlap(first: Extent, second: Extent) -> bool:
+    return max(first[0], second[0]) < min(first[1], second[1])
+
 
 class Storage:
     __slots__ = (
         "__weakref__",
+        "_extent",
         "backend",
         "buffer",
-        "checked_signs",
+        "checked",
         "device",
         "mirror",
         "nbytes",
@@ -28,17 +48,29 @@ class Storage:
         self.buffer = buffer
         self.nbytes = nbytes
         self.readonly = readonly
-        # A host copy of a GPU buffer, for values that may be needed without a read. A kernel that writes drops it.
         self.mirror: NDArray | None = None
-        self.checked_signs: object = None
-        """A view that was found to hold only ±1. A kernel that writes drops this too."""
+        """A host copy of a GPU buffer, for values that may be needed without a read."""
+        self.checked: object = None
+        """The last check that the values passed, so that it need not read them again."""
         self.shared = False
+        """Whether the values may change with no call of ours, or belong to another storage too."""
         device._live[id(self)] = nbytes
 
+    def forget(self) -> None:
+        """Notes that the values are being written."""
+        self.mirror = self.checked = None
+
     def share(self) -> None:
-        """Notes that from now on the values may change with no call of ours, so nothing about them is remembered."""
         self.shared = True
-        self.mirror = self.checked_signs = None
+        self.forget()
+
+    @property
+    def extent(self) -> Extent:
+        try:
+            return self._extent
+        except AttributeError:
+            self._extent: Extent = extent_of(self.buffer)
+            return self._extent
 
     def __del__(self) -> None:
         self.device._live.pop(id(self), None)
@@ -57,15 +89,11 @@ def require_blocking(backend: Backend, what: str) -> None:
 def upload(backend: Backend, data: NDArray) -> Buffer:
     """A new buffer that holds contiguous `data`."""
     buffer = backend.allocate(data.nbytes)
-    send(backend, buffer, data)
-    return buffer
-
-
-def send(backend: Backend, buffer: Buffer, data: NDArray) -> None:
     if data.nbytes:
         backend.write(buffer, data)
         if not backend.host_memory:
             profiling.record_transfer(uploaded=data.nbytes)
+    return buffer
 
 
 def download(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.errors import ArgumentError
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
-UINT, FLOAT, BFLOAT = 1, 2, 4
+INT, UINT, FLOAT, BFLOAT, BOOL = 0, 1, 2, 4, 6
 _READ_ONLY, _COPIED = 1, 2
 
 

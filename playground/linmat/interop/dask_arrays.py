@@ -11,13 +11,13 @@ import dask.array as da
 import numpy as np
 from dask.utils import parse_bytes
 
-from ..core.dtypes import DType, as_dtype, of_host, to_numpy
+from ..core.dtypes import DType, as_dtype, float64, to_numpy
 from ..core.errors import ShapeError
+from ..core.promotion import UNTYPED, Kind, Origin, decide_ahead
 from ..core.view import Shape
 from ..engine import gpu_tensors, host, recording
 from ..engine.array import Array
 from ..engine.device import DeviceLike, resolve
-from ..engine.promotion import Kind, outcome
 from ..layers.parameter import Parameter, read
 from ..plan.hadamard import Transform
 from ..plan.operation import Operation
@@ -40,7 +40,7 @@ def takes(op: Operation, x: Any) -> bool:
 def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -> Any:
     """The lazy result. An operand is a Dask array, a layer's `Parameter`, or whatever `op` takes."""
     recording.refuse(f"{op.name} of a Dask array")
-    names = [f"{op.name}: {role}" for role in op.operand_names]
+    names = [f"{op.name}: {operand.name}" for operand in op.signature.operands]
     values, kinds = zip(*map(_described, operands, names), strict=True)
     along = not isinstance(op, Affine | QuantizedAffine)
     axis = op.axis if along else -1
@@ -48,7 +48,7 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
 
     dtype = None if out_dtype is None else as_dtype(out_dtype)
     place = None if device is None else resolve(device)
-    dtypes = outcome(op.name, op.operand_names, kinds, dtype, place)
+    dtypes = decide_ahead(op.name, op.signature, kinds, dtype, may_widen=place is None or float64 in place.dtypes)
     result_dtype = to_numpy(dtypes.result)
 
     x = _as_dask(values[0], kinds[0], dtypes.operands[0])
@@ -63,16 +63,16 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
                 lazy[slot] = _as_dask(vector, kinds[slot], dtypes.operands[slot]).rechunk((x.chunks[axis],)), (axis,)
         chunks = x.chunks
     else:
+        # A product's operands are x, the weight, vectors along the outputs, and last the residual.
         index = (*index[:-1], _OUTPUTS)
         chunks = (*x.chunks[:-1], values[1].chunks[0] if host.is_dask(values[1]) else shape[-1:])
-        for slot, role in enumerate(op.operand_names[1:], 1):
-            given = values[slot]
-            if role == "residual" and given is not None:
+        for slot, given in enumerate(values[1:], 1):
+            if slot == len(values) - 1 and given is not None:
                 residual = _as_dask(given, kinds[slot], dtypes.operands[slot])
                 # Dask cannot broadcast an axis of length 1 that has empty chunks, as filtering leaves them.
                 residual = residual.rechunk({i: -1 for i, n in enumerate(residual.shape) if n == 1})
                 lazy[slot] = da.broadcast_to(residual, shape).rechunk(chunks), index
-            elif role == "weight" and host.is_dask(given):
+            elif slot == 1 and host.is_dask(given):
                 lazy[slot] = given.rechunk({1: -1}), (_OUTPUTS, axis)
             elif given is not None and (host.is_dask(given) or len(chunks[-1]) > 1):
                 lazy[slot] = _as_dask(given, kinds[slot], dtypes.operands[slot]).rechunk(chunks[-1:]), (_OUTPUTS,)
@@ -96,11 +96,12 @@ def _described(operand: Any, what: str) -> tuple[Any, Kind | None]:
     if operand is None:
         return None, None
     if isinstance(operand, Parameter):
-        return operand, Kind(operand.dtype, resident=True)
+        return operand, Kind(operand.dtype, Origin.ARRAY)
     if host.is_dask(operand):
-        return operand, Kind(of_host(operand.dtype, what))
+        return operand, host.kind_of(operand.dtype, what)
     values, dtype = read(operand, what)
-    return values, Kind(dtype, isinstance(operand, Array) or gpu_tensors.is_gpu_tensor(operand))
+    resident = isinstance(operand, Array) or gpu_tensors.is_gpu_tensor(operand)
+    return values, Kind(dtype, Origin.ARRAY if resident else Origin.HOST) if dtype else UNTYPED
 
 
 def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
@@ -108,11 +109,13 @@ def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
     first = shapes[0] or ()
     # Rows that were picked by a mask have no known number, and need none.
     rows = {i for i, n in enumerate(first) if math.isnan(n) and i != axis % len(first)}
-    if op.operand_names[-1] != "residual" or values[-1] is None:
+    if not isinstance(op, Affine | QuantizedAffine) or values[-1] is None:
         shapes[0] = tuple(1 if i in rows else n for i, n in enumerate(first))
-    for role, shape in zip(op.operand_names, shapes, strict=True):
+    for operand, shape in zip(op.signature.operands, shapes, strict=True):
         if any(map(math.isnan, shape or ())):
-            raise ShapeError(f"{op.name}: {role} has shape {shape}, which is needed. Call .compute_chunk_sizes().")
+            raise ShapeError(
+                f"{op.name}: {operand.name} has shape {shape}, which is needed. Call .compute_chunk_sizes()."
+            )
     result: Shape = op.result_shape(shapes)
     return result
 

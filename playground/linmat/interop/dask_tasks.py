@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.dtypes import DType, NDArray, to_numpy
+from ..core.promotion import Outcome
 from ..engine import gpu_tensors
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, automatic, chosen
-from ..engine.promotion import Outcome
 from ..layers.parameter import Parameter
 from ..plan.operation import Operation
 

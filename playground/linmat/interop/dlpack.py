@@ -5,26 +5,32 @@ NumPy makes and frees our capsules, and we correct what it cannot know: bfloat16
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import DType, bfloat16, float16, float32, float64, int32
+from ..core.dtypes import bfloat16, bool_, float16, float32, float64, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ExportError
-from ..core.view import Shape, View
-from ..engine import array, host, recording
-from ..engine.device import resolve
-from ..engine.storage import Storage, require_alive
+from ..core.promotion import Origin
+from ..engine import host, memory, recording
+from ..engine.array import Array
+from ..engine.gpu_tensors import cuda_backend, over_cuda
 from . import capsule
-from .capsule import BFLOAT, CPU, CUDA, CUDA_MANAGED, FLOAT, UINT
+from .capsule import BFLOAT, BOOL, CPU, CUDA, CUDA_MANAGED, FLOAT, INT, UINT
 
-_DTYPES = {(FLOAT, 16, 1): float16, (FLOAT, 32, 1): float32, (FLOAT, 64, 1): float64, (BFLOAT, 16, 1): bfloat16}
+_DTYPES = {
+    (FLOAT, 16, 1): float16,
+    (FLOAT, 32, 1): float32,
+    (FLOAT, 64, 1): float64,
+    (BFLOAT, 16, 1): bfloat16,
+    (INT, 32, 1): int32,
+    (BOOL, 8, 1): bool_,
+}
 
 
-def from_dlpack(x: Any) -> array.Array:
-    """An `Array` that shares the memory of `x`, which is on the CPU or on CUDA and has a float dtype."""
-    if isinstance(x, array.Array):
+def from_dlpack(x: Any) -> Array:
+    """An `Array` that shares the memory of `x`, which is on the CPU or on CUDA and holds floats, int32 or bool."""
+    if isinstance(x, Array):
         return x[...]
     if not hasattr(x, "__dlpack__"):
         raise ArgumentError(f"from_dlpack: {type(x).__name__} does not support DLPack; lm.asarray copies any data.")
@@ -55,7 +61,7 @@ class _AsBits:
         return exported
 
 
-def _from_host(x: Any) -> array.Array:
+def _from_host(x: Any) -> Array:
     producer = _AsBits(x)
     try:
         # These two skip the exchange, which refuses some of their arrays and in old versions drops write access.
@@ -65,22 +71,18 @@ def _from_host(x: Any) -> array.Array:
     values, form = host.coerce(values, "from_dlpack: x")
     if producer.was_bfloat16:
         form = form._replace(element=host.BFLOAT16_BITS)
-    dtype = form.dtype("from_dlpack: x")
-    view = dtype and host.shared_view(form, dtype)
+    kind = host.kind_of(form.element, "from_dlpack: x")
+    view = host.shared_view(form, kind.dtype) if kind.origin is Origin.HOST else None
     if not view:
         raise DTypeError(
-            f"from_dlpack shares aligned floats in this machine's byte order, and x has {values.dtype!r} "
-            f"with strides {values.strides}. lm.asarray converts it."
+            f"from_dlpack shares aligned floats, int32 and bool in this machine's byte order, and x has "
+            f"{values.dtype!r} with strides {values.strides}. lm.asarray converts it."
         )
-    cpu, memory = resolve("cpu"), host.span(values)
-    return array.Array(Storage(cpu, cpu.backend, memory, memory.nbytes, readonly=not values.flags.writeable), view)
+    buffer = host.span(values)
+    return memory.borrowed(buffer, buffer.nbytes, view, readonly=not values.flags.writeable)
 
 
-def cuda_backend(ordinal: int) -> Any:
-    return resolve(f"cuda:{ordinal}").backend
-
-
-def _from_cuda(x: Any, ordinal: int) -> array.Array:
+def _from_cuda(x: Any, ordinal: int) -> Array:
     if host.is_torch(x) and x.is_neg():
         raise ArgumentError("from_dlpack: x is negated lazily, which DLPack cannot say. Pass x.resolve_neg().")
     # The producer makes this stream wait for its own.
@@ -102,39 +104,8 @@ def _from_cuda(x: Any, ordinal: int) -> array.Array:
     )
 
 
-def over_cuda(
-    ordinal: int,
-    address: int,
-    dtype: DType | None,
-    shape: Shape,
-    strides: Shape | None,
-    owner: object,
-    *,
-    readonly: bool = False,
-    for_one_call: bool = False,
-) -> array.Array:
-    """An `Array` over the memory of `owner`, whose first element is at `address`."""
-    if dtype is None or address % dtype.itemsize:
-        raise DTypeError("a GPU tensor must hold aligned float32, float16, bfloat16 or float64 to be shared.")
-    view, below, nbytes = _placed(dtype, shape, strides, address % 256)
-    device = resolve(f"cuda:{ordinal}")
-    backend: Any = device.backend
-    buffer = backend.sharing.borrow(address - below, nbytes, owner, for_one_call=for_one_call)
-    storage = Storage(device, backend, buffer, nbytes, readonly)
-    storage.share()
-    return array.Array(storage, view)
-
-
-@lru_cache(maxsize=1024)
-def _placed(dtype: DType, shape: Shape, strides: Shape | None, misalignment: int) -> tuple[View, int, int]:
-    """The view from the 256-byte boundary before the data, the bytes below its first element, and all its bytes."""
-    view = View.dense(dtype, shape) if strides is None else View(dtype, shape, strides)
-    low, high = (index * dtype.itemsize for index in view.bounds())
-    return view._replace(offset=((misalignment + low) % 256 - low) // dtype.itemsize), -low, high - low
-
-
-def device_of(x: array.Array) -> tuple[int, int]:
-    backend: Any = x._storage.backend
+def device_of(x: Array) -> tuple[int, int]:
+    backend: Any = memory.backend_of(x)
     if backend.host_memory:
         return CPU, 0
     if not hasattr(backend, "sharing"):
@@ -145,14 +116,14 @@ def device_of(x: array.Array) -> tuple[int, int]:
 class _StandIn(np.ndarray[Any, Any]):
     """A NumPy array of the right shape and dtype for the capsule, which keeps the real memory alive."""
 
-    storage: Storage
+    owner: Array
 
 
-def export(x: array.Array, request: dict[str, Any]) -> Any:
+def export(x: Array, request: dict[str, Any]) -> Any:
     recording.refuse("an export through DLPack")
     place = request.get("dl_device") and tuple(request["dl_device"])
     version = {"max_version": request.get("max_version")} if "max_version" in request else {}
-    if place == (CPU, 0) and not x._storage.backend.host_memory and request.get("copy") is not False:
+    if place == (CPU, 0) and not memory.backend_of(x).host_memory and request.get("copy") is not False:
         exported = export(x.to("cpu"), version)
         capsule.mark_as_copy(exported)
         return exported
@@ -160,7 +131,7 @@ def export(x: array.Array, request: dict[str, Any]) -> Any:
     if place not in (None, (kind, ordinal)):
         raise ExportError(f"an Array on {x.device} cannot be shared with DLPack device {place}.")
     if kind == CPU:
-        exported = x._view.over(x._storage.buffer).__dlpack__(**request)
+        exported = x._view.over(memory.lend(x)).__dlpack__(**request)
     elif request.get("copy"):
         exported = _export_cuda(x.copy(), ordinal, request.get("stream"), version)
         capsule.mark_as_copy(exported)
@@ -171,20 +142,16 @@ def export(x: array.Array, request: dict[str, Any]) -> Any:
     return exported
 
 
-def _export_cuda(x: array.Array, ordinal: int, stream: Any, version: dict[str, Any]) -> Any:
-    if x.dtype is int32:
-        raise ExportError("ids on a GPU cannot be shared, because they are checked on the host. Use .numpy().")
+def _export_cuda(x: Array, ordinal: int, stream: Any, version: dict[str, Any]) -> Any:
     if stream is not None and (not isinstance(stream, int | np.integer) or stream < -1):
         raise ArgumentError(f"__dlpack__: stream is {stream!r} but must be None, -1 or a CUDA stream as an integer.")
-    storage, view = x._storage, x._view
-    require_alive(storage)
+    buffer, view = memory.lend(x), x._view
     stand_in = _StandIn(view.shape, view.dtype.storage, bytearray(8), strides=(0,) * view.ndim)
-    stand_in.storage, stand_in.flags.writeable = storage, not storage.readonly
+    stand_in.owner, stand_in.flags.writeable = x, not memory.is_readonly(x)
     exported = np.ndarray.__dlpack__(stand_in, **version)
     tensor, _ = capsule.contents(exported)
-    backend: Any = storage.backend
-    storage.share()
-    address = backend.sharing.lend(storage.buffer, stream and int(stream)) + view.offset * view.dtype.itemsize
+    backend: Any = memory.backend_of(x)
+    address = backend.sharing.lend(buffer, stream and int(stream)) + view.offset * view.dtype.itemsize
     tensor.data, tensor.device_type, tensor.device_id = address if view.size else None, CUDA, ordinal
     for axis, step in enumerate(view.strides if tensor.strides else ()):
         tensor.strides[axis] = step

@@ -16,9 +16,9 @@ from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DTypeError, FormatError
 from ..core.files import replacing
 from ..engine import gpu_tensors, host
-from ..engine.array import Array
+from ..engine.array import Array, from_bits
 from ..engine.device import DeviceLike, best, chosen, resolve
-from ..ops.creation import from_bits, require_room
+from ..engine.memory import require_room
 
 _FLOATS = {"F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 _INTEGERS = {
@@ -188,8 +188,8 @@ def save_safetensors(
 def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:
     what = f"save_safetensors: tensor {name!r}"
     tensor = gpu_tensors.owned(tensor)
-    if isinstance(tensor, Array) and tensor.dtype is dtypes.int32:
-        return "I32", tensor._host_bits()
+    if isinstance(tensor, Array) and not tensor.dtype.is_float:
+        return "I32" if tensor.dtype is dtypes.int32 else "BOOL", tensor._host_bits()
     if isinstance(tensor, Array):
         dtype, bits = tensor.dtype, tensor._host_bits()
     else:

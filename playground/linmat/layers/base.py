@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core import options
 from ..core.dtypes import DType
-from ..engine import host
+from ..engine import hooks, host
 from ..engine.array import Array
 from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
 from ..plan.operation import Operation
@@ -50,9 +50,7 @@ class Layer:
         return self._device if stays else resolve("cpu")
 
     def _lazily(self, op: Operation, operands: Sequence[Any], out_dtype: Any) -> Any:
-        from ..interop import dask_arrays
-
-        return dask_arrays.call(op, operands, out_dtype, self._device if self._asked else None)
+        return hooks.dask_call(op, operands, out_dtype, self._device if self._asked else None)
 
     def to(self, device: Device | str) -> Self:
         """A new layer with the same weights on `device`."""

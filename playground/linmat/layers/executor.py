@@ -11,13 +11,12 @@ from ..backends.coreml import neural_engine
 from ..core import options
 from ..core.dtypes import DType, NDArray, as_dtype, float16, float32, float64
 from ..core.errors import ShapeError
+from ..core.promotion import UNTYPED, Kind, Origin, decide_ahead
 from ..engine import gpu_tensors, host
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device
 from ..engine.profiling import Report
-from ..engine.promotion import Kind, outcome
-from ..interop.dlpack import from_dlpack
 from .executor_base import LINEAR, ExecutorBase, batch_of, run_on_neural_engine, shape_of
 from .parameter import Parameter, read
 
@@ -79,7 +78,7 @@ class Executor(ExecutorBase):
                 key = (*key, held)
                 self._warm(kept.on(held, self._place((), held, reads_back=False)), batch, dtype)
             else:
-                self._warm(self._at_home(from_dlpack(weight)), batch, dtype)
+                self._warm(self._at_home(gpu_tensors.owned(weight)), batch, dtype)
             self._keep(key, kept)
 
     def linear(self, x: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
@@ -123,8 +122,9 @@ class Executor(ExecutorBase):
 
     def _dtype(self, source: DType | None, x: Kind | None, bias: Kind | None) -> DType:
         """What the weight counts as beside these operands, by the rules of the functions."""
-        kinds = (x, Kind(source), bias, None)
-        return outcome(LINEAR.name, LINEAR.operand_names, kinds, None, self._chosen).operands[1] or float32
+        kinds = (x, Kind(source, Origin.HOST) if source else UNTYPED, bias, None)
+        may_widen = self._chosen is None or float64 in self._chosen.dtypes
+        return decide_ahead(LINEAR.name, LINEAR.signature, kinds, None, may_widen).operands[1] or float32
 
 
 def _kind(x: Any) -> Kind | None:
@@ -132,5 +132,5 @@ def _kind(x: Any) -> Kind | None:
     dtype = getattr(x, "dtype", None)
     name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
     if name in ("float16", "bfloat16", "float32", "float64"):
-        return Kind(as_dtype(name), _is_resident(x))
-    return None if x is None else Kind(None)
+        return Kind(as_dtype(name), Origin.ARRAY if _is_resident(x) else Origin.HOST)
+    return None if x is None else UNTYPED

@@ -18,7 +18,7 @@ from ..engine.call import call
 from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
 from ..engine.profiling import Report
 from ..ops.creation import asarray, empty
-from ..plan.elementwise import Arithmetic
+from ..plan.elementwise import Expression
 from ..plan.products import Affine
 from .parameter import read
 
@@ -152,7 +152,7 @@ def run_on_neural_engine(program: Any, x: Any, bias: Any, weight: Any, out: Any,
     extra = [None if data is None else as_half(data, "linear: weight or bias") for data in (bias, weight)]
     result = program(values.reshape(-1, values.shape[-1]), *extra).reshape(shape)
     if out is not None:
-        return call(Arithmetic("copy"), (result,), out, device=None if isinstance(out, Array) else "cpu")
+        return call(Expression("copy", 1), (result,), out, device=None if isinstance(out, Array) else "cpu")
     if isinstance(x, Array):
         return asarray(result, device=x.device)
     return host.to_torch(result, float16) if host.is_torch(x) else result

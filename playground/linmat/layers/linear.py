@@ -11,7 +11,7 @@ import numpy as np
 from ..core import options
 from ..core.dtypes import DType, NDArray, as_dtype, decode, float32
 from ..core.errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
-from ..engine import gpu_tensors, recording
+from ..engine import gpu_tensors, hooks, recording
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, DeviceLike
@@ -185,9 +185,7 @@ class Linear(Layer):
         return f"a {self.in_features} → {self.out_features} layer"
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.linear(self)
+        return hooks.html("linear", self)
 
     def __repr__(self) -> str:
         return (

@@ -9,12 +9,9 @@ import numpy as np
 
 from ..core.dtypes import DType, NDArray, bfloat16, decode, float64
 from ..core.errors import DTypeError
-from ..core.view import View
-from ..engine import gpu_tensors, host, recording
-from ..engine.array import Array
+from ..engine import gpu_tensors, host, memory, recording
+from ..engine.array import Array, from_bits
 from ..engine.device import Device, resolve
-from ..engine.storage import Storage
-from ..ops.creation import from_bits
 
 
 def read(data: Any, what: str) -> tuple[NDArray, DType | None]:
@@ -71,15 +68,8 @@ class Parameter:
     def on(self, device: Device) -> Array:
         """The values on `device`, uploaded again if it was lost."""
         copy = self._copies.get(device)
-        if copy is None or copy._storage.backend.lost:
-            backend = device.backend
-            if backend.host_memory:
-                storage = Storage(device, backend, self.bits, self.bits.nbytes, readonly=True)
-                copy = Array(storage, View.dense(self.dtype, self.bits.shape))
-            else:
-                copy = from_bits(self.bits, self.dtype, device, mirror=False)
-            copy._storage.buffer = backend.freeze(copy._storage.buffer)
-            self._copies[device] = copy
+        if copy is None or memory.backend_of(copy).lost:
+            copy = self._copies[device] = memory.constant(self.bits, self.dtype, device)
         return copy
 
     def export(self) -> NDArray | Array:

@@ -10,7 +10,7 @@ import numpy as np
 from ..core import options
 from ..core.dtypes import NDArray, decode, float32, float64, int32
 from ..core.errors import ArgumentError, FormatError, ShapeError
-from ..engine import gpu_tensors
+from ..engine import gpu_tensors, hooks
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import DeviceLike
@@ -250,9 +250,7 @@ class QuantizedLinear(Layer):
         self._set_up(op, codes, scales, saved.get("bias"), signs)
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.quantized(self)
+        return hooks.html("quantized", self)
 
     def __repr__(self) -> str:
         return (

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, FormatError
+from ..engine import memory
 from ..engine.array import Array
 from ..engine.device import Device
 
@@ -33,7 +34,7 @@ def read_number(state: Mapping[str, Any], key: str) -> int:
 
 def home_of(tensor: Any) -> Device | None:
     """The device that a saved tensor chooses for its layer. One on the CPU, as bfloat16 is in a state, chooses none."""
-    return tensor.device if isinstance(tensor, Array) and not tensor._storage.backend.host_memory else None
+    return tensor.device if isinstance(tensor, Array) and not memory.backend_of(tensor).host_memory else None
 
 
 def header(kind: str, version: int) -> dict[str, NDArray]:

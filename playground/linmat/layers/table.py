@@ -8,13 +8,12 @@ import numpy as np
 
 from ..core.dtypes import DType
 from ..core.errors import ArgumentError
-from ..engine import gpu_tensors, recording
-from ..engine.array import Array
+from ..engine import gpu_tensors, memory, recording
+from ..engine.array import Array, from_bits
 from ..engine.call import call
 from ..engine.device import Device, resolve
-from ..engine.storage import require_alive
 from ..ops import ids
-from ..ops.creation import asarray, from_bits
+from ..ops.creation import asarray
 from ..ops.gather import take
 from ..plan.gather import Put
 from .parameter import narrowed, read
@@ -38,9 +37,9 @@ class Table:
         """The table on `device`, which is its own, or the CPU in a browser that cannot block."""
         if self._backup is not None and device is self._backup.device and not self.device.backend.can_block():
             return self._backup
-        if self._resident._storage.backend.lost and self._backup is not None:
+        if memory.backend_of(self._resident).lost and self._backup is not None:
             self._resident = self._backup.to(self.device)
-        require_alive(self._resident._storage)
+        memory.require_alive(self._resident)
         return self._resident
 
     def update(self, rows: Any, values: Any) -> None:
@@ -48,7 +47,8 @@ class Table:
         if recording.current():
             raise ArgumentError("capture cannot record update_rows. Call it between replays, which will see the rows.")
         table, op = self.on(self.device), Put("update_rows", self.shape)
-        named = ids.values_of(ids.operand(rows, "update_rows: rows"))
+        named = ids.operand(rows, "update_rows: rows")
+        named = named._host_bits() if isinstance(named, Array) else named
         ids.check_range(named, self.shape[0], "update_rows")
         values = gpu_tensors.owned(values)
         from_host = not isinstance(values, Array)

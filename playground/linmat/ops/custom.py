@@ -11,13 +11,11 @@ import numpy as np
 from ..core import options
 from ..core.dtypes import float16, float32, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from ..engine import array, profiling, recording
-from ..engine.call import distance
+from ..engine import memory
+from ..engine.array import Array
 from ..engine.device import Device, DeviceLike, chosen, init, resolve
-from ..engine.storage import require_alive
 from ..plan import wgsl
 from ..plan.wgsl_errors import ShaderError, Source
-from . import elementwise
 
 if TYPE_CHECKING:
     from ..backends.webgpu.backend import WebGpuBackend
@@ -117,7 +115,7 @@ class WgslKernel:
         arrays, values = [each.name for each in self._shader.arrays], [*self._shader.params, "workgroups"]
         return f"{self.name}({', '.join([*arrays, '*', *values])})"
 
-    def __call__(self, /, *positional: array.Array, **named: Any) -> None:
+    def __call__(self, /, *positional: Array, **named: Any) -> None:
         """Queues the shader. Arrays go by name or in the order of their bindings, and `read_write` ones are changed.
 
         `workgroups` is a count, or a pair of counts along x and y.
@@ -136,7 +134,7 @@ class WgslKernel:
         self._run(bound, written, params, grid)
         for x, stand_in, changed in zip(given, bound, written, strict=True):
             if changed and stand_in is not x:
-                elementwise.copy(stand_in, out=x, dtype=x.dtype)
+                x[...] = stand_in
 
     def _bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         arrays = [each.name for each in self._shader.arrays]
@@ -153,24 +151,21 @@ class WgslKernel:
             return placed | named
         raise ArgumentError(f"{self.name}: {problem}. Call it as {self._signature()}.")
 
-    def _array(self, binding: wgsl.Binding, x: Any) -> array.Array:
+    def _array(self, binding: wgsl.Binding, x: Any) -> Array:
         what = f"{self.name}: {binding.name}"
-        if not isinstance(x, array.Array):
+        if not isinstance(x, Array):
             raise ArgumentError(
                 f"{what} is a {type(x).__name__}. Make an Array with lm.asarray(x, device=kernel.device)."
             )
         if x.device is not self.device:
             raise DeviceError(f"{what} is on {x.device}, but the kernel is on {self.device}. Move it with .to(device).")
-        require_alive(x._storage)
+        memory.require_alive(x)
         needed = {"f32": float32, "f16": float16, "i32": int32, "u32": x.dtype}[binding.scalar]
         if x.dtype is not needed:
             raise DTypeError(
                 f"{what} is {x.dtype} but its {binding.scalar} needs {needed}. u32 gives any array's bits."
             )
-        # `take` trusts the host's copy of ids to be what the device holds.
-        if binding.written and x.dtype is int32:
-            raise DTypeError(f"{what} is read_write, but int32 Arrays hold ids, which no kernel writes. Use float32.")
-        if binding.written and x._storage.readonly:
+        if binding.written and memory.is_readonly(x):
             raise ArgumentError(f"{what} is read_write, but the Array is read-only.")
         if x.nbytes % binding.unit:
             raise ShapeError(f"{what} has {x.nbytes} bytes, but its binding needs a multiple of {binding.unit}.")
@@ -195,7 +190,7 @@ class WgslKernel:
             )
         return counts[0], (*counts, 1)[1]
 
-    def _needs_copy(self, i: int, arrays: list[array.Array], written: list[bool]) -> bool:
+    def _needs_copy(self, i: int, arrays: list[Array], written: list[bool]) -> bool:
         """WebGPU refuses a dispatch that binds a written buffer twice, so all but one of the bindings get a copy."""
         x, names = arrays[i], [each.name for each in self._shader.arrays]
         if not x.size:
@@ -204,25 +199,13 @@ class WgslKernel:
             )
         shared = False
         for j, y in enumerate(arrays[:i] if written[i] else arrays):
-            if written[j] and distance(self._pipeline.backend, x._storage.buffer, y._storage.buffer) is not None:
+            if written[j] and memory.share_memory(x, y):
                 (low, high), (start, end) = x._view.bounds(), y._view.bounds()
                 if written[i] and low < end and start < high:
                     raise ArgumentError(f"{self.name}: {names[j]} and {names[i]} overlap, and both are read_write.")
                 shared = True
         return shared or not self._pipeline.binds(x._view)
 
-    def _run(self, arrays: list[array.Array], written: list[bool], params: bytes, grid: tuple[int, int]) -> None:
-        backend = self._pipeline.backend
+    def _run(self, arrays: list[Array], written: list[bool], params: bytes, grid: tuple[int, int]) -> None:
         launch = self._pipeline.launch([x._view for x in arrays], params, grid)
-        buffers = [x._storage.buffer for x in arrays]
-        targets = [x._storage for x, changed in zip(arrays, written, strict=True) if changed]
-        for storage in targets:
-            storage.mirror = storage.checked_signs = None
-        if record := recording.current():
-            record.add(backend, [(launch, buffers)], [storage.buffer for storage in targets])
-        elif profiling.active:
-            with backend.timed() as timer:
-                launch.run(buffers)
-            profiling.record_call(profiling.Call("wgsl", launch.kernel, self.device, timer))
-        else:
-            launch.run(buffers)
+        memory.run("wgsl", launch, arrays, [x for x, changed in zip(arrays, written, strict=True) if changed])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core import options
 from ..core.dtypes import int32
-from ..engine import array, host, recording
+from ..engine import host
 from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..engine.profiling import Report
@@ -36,11 +36,8 @@ def gather(
 ) -> Any:
     checked = row_ids.operand(ids, f"{name}: ids")
     shape = table.shape if hasattr(table, "shape") else host.coerce(table, f"{name}: table")[0].shape
-    record = recording.current()
     if shape:
         row_ids.check_range(checked, shape[0], name)
-        if record and isinstance(checked, array.Array):
-            record.guards.append(lambda: row_ids.check_range(checked, shape[0], name))
     if not host.is_torch(ids):
         return call(Take(name), (table, checked), out, out_dtype, device, like, report)
     # The ids went through the host to be checked, but they still decide the kind and place of the result.

@@ -9,7 +9,8 @@ import numpy as np
 from ..core import options, ram
 from ..core.dtypes import NDArray, as_dtype, decode, float64, to_numpy
 from ..core.errors import ArgumentError, OutOfMemoryError, ShapeError
-from ..engine import array, gpu_tensors, host, recording
+from ..engine import gpu_tensors, host, memory, recording
+from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..plan import bases
@@ -122,7 +123,7 @@ def _plan(
 
 def _checked_base(name: str, base: Any) -> Base:
     base = gpu_tensors.owned(base)
-    values, form = host.coerce(base.numpy() if isinstance(base, array.Array) else base, f"{name}: base")
+    values, form = host.coerce(base.numpy() if isinstance(base, Array) else base, f"{name}: base")
     values = decode(values, form.dtype("base") or float64)
     if values.ndim != 2 or values.shape[0] != values.shape[1] or not values.size:
         raise ShapeError(f"{name}: base has shape {values.shape} but must be square.")
@@ -138,27 +139,15 @@ def _checked_base(name: str, base: Any) -> Base:
 
 def _check_signs(name: str, signs: Any) -> None:
     signs = gpu_tensors.owned(signs)
-    if isinstance(signs, array.Array):
-        storage = signs._storage
-        if storage.checked_signs == signs._view:
-            return
-        if storage.mirror is not None:
-            bits = signs._view.over(storage.mirror)
-        elif (record := recording.current()) and storage not in record.made:
-            record.guards.append(lambda: _check_signs(name, signs))
-            return
-        elif signs.ndim == 1 and storage.backend.can_block() and not recording.current():
-            bits = signs._host_bits()
-        else:
-            return
-        values = decode(bits, signs.dtype)
-    else:
+    if not isinstance(signs, Array):
         values, form = host.coerce(signs, f"{name}: signs")
-        values = decode(values, form.dtype("signs") or float64)
+        _require_signs(name, decode(values, form.dtype("signs") or float64))
+    elif signs.ndim == 1:
+        memory.check_values(signs, lambda bits: _require_signs(name, decode(bits, signs.dtype)), "signs")
+
+
+def _require_signs(name: str, values: NDArray) -> None:
     wrong = np.abs(values) != 1
     if wrong.any():
         place = int(wrong.argmax())
         raise ArgumentError(f"{name}: signs must all be +1 or -1, but element {place} is {values.flat[place]}.")
-    # Host memory is cheap to check again, and shared memory may change with no call of ours.
-    if isinstance(signs, array.Array) and not (signs._storage.backend.host_memory or signs._storage.shared):
-        signs._storage.checked_signs = signs._view

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..core import options
 from ..core.errors import ArgumentError
+from ..core.scalars import ACTIVATIONS
 from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..plan.products import Affine, Product
-from ..plan.specs import ACTIVATIONS
 
 # Small products are called often enough for the making of these values to show.
 _MATMUL = {precision: Product("matmul", precision == "fast") for precision in ("full", "fast")}

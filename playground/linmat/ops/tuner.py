@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..backends.protocol import Choice, Tunable, Tuned, without_suspending
+from ..backends.protocol import Choice, Tuned, without_suspending
 from ..core import options
 from ..core import progress as bars
 from ..core.errors import DeviceError
-from ..engine import recording
+from ..engine import plan_cache, recording
 from ..engine.device import Device, DeviceLike, best, chosen, init
-from ..engine.prepared import prepare
 
 
 class TuneResult(NamedTuple):
@@ -64,7 +63,7 @@ async def _tune(device: Device, progress: bool, forget: bool, block: bool) -> Tu
                 yield item
                 bar.update()
 
-    backend = device.backend
-    tuned = await backend.tune(steps, block, forget) if isinstance(backend, Tunable) else Tuned((), False)
-    prepare.cache_clear()
+    race = device._adapter.tune
+    tuned = await race(device.backend, steps, block, forget) if race else Tuned((), False)
+    plan_cache.clear()
     return TuneResult(device, *tuned)

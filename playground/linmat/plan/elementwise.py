@@ -1,45 +1,163 @@
-"""Plans for copies, casts and arithmetic."""
+"""Plans for scalar functions, copies and casts."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..core.errors import ShapeError
+from ..core.dtypes import DType, accumulator, bool_, float64, int32
+from ..core.errors import ArgumentError, ShapeError
+from ..core.promotion import Counted, Kind, Operand, Origin, Role, Signature
+from ..core.scalars import scalar
 from ..core.view import Shape, View, broadcast_shapes, in_memory_order
+from . import symbols
+from .formulas import Builder, Formula, Step
 from .specs import Elementwise, Scratch, Spec
 
+_NAMES = {1: ("x",), 2: ("x1", "x2"), 3: ("condition", "x1", "x2")}
 
-def elementwise(op: str, inputs: Sequence[View | float], out: View) -> Elementwise:
-    """The spec with its inputs broadcast to `out`, in as few axes as their strides allow."""
-    views = iter(in_memory_order([out, *(x.broadcast(out.shape) for x in inputs if isinstance(x, View))]))
-    merged_out = next(views)
-    return Elementwise(op, tuple(next(views) if isinstance(x, View) else x for x in inputs), merged_out)
+
+def elementwise(formula: Formula, inputs: Sequence[View | float], outs: Sequence[View]) -> Elementwise:
+    """The spec with its inputs broadcast to the outputs, in as few axes as their strides allow."""
+    arrays = [x.broadcast(outs[0].shape) for x in inputs if isinstance(x, View)]
+    merged = in_memory_order([*outs, *arrays])
+    views = iter(merged[len(outs) :])
+    return Elementwise(
+        formula, tuple(next(views) if isinstance(x, View) else x for x in inputs), tuple(merged[: len(outs)])
+    )
+
+
+def apply(function: str | None, inputs: Sequence[View | float], out: View) -> Elementwise:
+    """out = function(*inputs), or with None the one input, converted."""
+    steps = () if function is None else ((function, tuple(range(len(inputs)))),)
+    return Expression(function or "copy", len(inputs), steps).spec(inputs, out)
 
 
 def copy(source: View, out: View) -> Elementwise:
-    return elementwise("copy", [source], out)
+    return apply(None, [source], out)
 
 
-class Arithmetic(NamedTuple):
-    """One of the `Elementwise` operations. `constant` stands in for an operand that is None."""
+def kind_of(x: View | float) -> Kind:
+    if isinstance(x, View):
+        return Kind(x.dtype, Origin.ARRAY)
+    return Kind(float64 if symbols.is_float(x) else bool_ if isinstance(x, bool) else int32, Origin.NUMBER)
+
+
+def _as_float(number: float) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def passed_as(name: str, number: Any, kind: Kind) -> Any:
+    """A Python number as the float or the int32 that its formula needs."""
+    if kind.dtype.is_float:
+        return number if symbols.is_float(number) else symbols.apply(_as_float, number)
+    if not -(1 << 31) <= number < 1 << 31:
+        raise ArgumentError(f"{name}: {_as_float(number):.0f} is out of range for int32. Compute in floats instead.")
+    return number + 0
+
+
+class Expression(NamedTuple):
+    """Scalar functions of operands that broadcast together. The result is the last value."""
 
     name: str
-    constant: str | None = None
-    """In `float.hex` form, which keeps -0.0 apart from 0.0 and makes NaN equal to itself in a cache key."""
+    arity: int
+    """The number of operands, among which may be Python numbers."""
+    steps: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Each function with its arguments, numbered as in `Step`."""
     shape: Shape = ()
     """A shape that the result is at least broadcast to."""
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "the operand", "the right operand"
+    def takes_numbers(self) -> bool:
+        """To other operations, a Python number is host data with no axes."""
+        return True
 
-    def result_shape(self, shapes: Sequence[Shape | None]) -> Shape:
-        given = [shape for shape in shapes if shape is not None]
-        result = broadcast_shapes(self.shape, *given)
+    @property
+    def signature(self) -> Signature:
+        rows = [(scalar(function), arguments) for function, arguments in self.steps]
+        masks = {value for row, arguments in rows for value in arguments[: row.masks]}
+        data = {value for row, arguments in rows for value in arguments[row.masks :]}
+        names = _NAMES.get(self.arity) or [f"operand {i}" for i in range(self.arity)]
+        roles = [Role.MASK if i in masks - data else Role.DATA for i in range(self.arity)]
+        operands = tuple(Operand(name, role, bool_, in_place=True) for name, role in zip(names, roles, strict=True))
+        needs_integers = any(row.wgsl is None for row, _ in rows)
+        return Signature(operands, self._result_dtype, exact=True, needs_integers=needs_integers)
+
+    def _built(self, kinds: Sequence[Any], default_float: DType) -> tuple[Builder, list[int]]:
+        """The builder with all the steps, and its number for each of our values."""
+        builder, values = Builder(self.name, kinds, default_float), list(range(self.arity))
+        for function, arguments in self.steps:
+            values.append(builder.apply(function, [values[i] for i in arguments]))
+        return builder, values
+
+    def _result_dtype(self, counted: Counted) -> DType:
+        builder, values = self._built(counted.operands, counted.default_float)
+        return builder.kinds[values[-1]].dtype if self.steps else counted.promoted
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        result = broadcast_shapes(self.shape, *shapes)
         if result is None:
-            raise ShapeError(f"{self.name}: shapes {' and '.join(map(str, given))} do not broadcast together.")
+            listed = " and ".join(str(shape) for shape in shapes if shape)
+            raise ShapeError(f"{self.name}: shapes {listed} do not broadcast together.")
         return result
 
-    def specs(self, operands: Sequence[View | None], out: View, scratch: Scratch) -> Iterator[Spec]:
-        yield elementwise(self.name, [float.fromhex(self.constant or "0") if x is None else x for x in operands], out)
+    def specs(self, operands: Sequence[View | float], out: View, scratch: Scratch) -> Iterator[Spec]:
+        yield self.spec(operands, out)
+
+    def spec(self, operands: Sequence[View | float], out: View) -> Elementwise:
+        wide = accumulator(out.dtype, *(x.dtype for x in operands if isinstance(x, View)))
+        builder, values = self._built([kind_of(x) for x in operands], wide)
+        result = builder.converted(values[-1], out.dtype)
+        pairs = zip(operands, builder.kinds, strict=False)
+        inputs = [x if isinstance(x, View) else passed_as(self.name, x, kind) for x, kind in pairs]
+        return elementwise(Formula(tuple(builder.steps), (result,)), inputs, [out])
+
+
+def in_stages(spec: Elementwise, most: int, scratch: Scratch, numbers_count: bool = False) -> Iterator[Elementwise]:
+    """The same work in kernels of at most `most` operands each. Values pass between them through scratch memory."""
+
+    def counts(x: View | float) -> bool:
+        return numbers_count or isinstance(x, View)
+
+    def width(start: int, end: int) -> int:
+        reads, writes = _crossing(spec, start, end)
+        return sum(counts(known[value]) for value in reads) + len(writes)
+
+    if sum(map(counts, spec.inputs)) + len(spec.outs) <= most:
+        yield spec
+        return
+    steps, count = spec.formula.steps, len(spec.inputs)
+    known: dict[int, View | float] = dict(enumerate(spec.inputs))
+    wide = accumulator(*(view.dtype for view in spec.views))
+    start = 0
+    while start < len(steps):
+        ends = range(len(steps), start, -1)
+        end = next(end for end in ends if width(start, end) <= most)
+        reads, writes = _crossing(spec, start, end)
+        for value in writes:
+            step = steps[value - count]
+            dtype = int32 if scalar(step.function).gives_integer(step.integer) else wide
+            known[value] = scratch.reserve(dtype, spec.outs[0].shape)
+        numbers = {value: i for i, value in enumerate([*reads, *range(count + start, count + end)])}
+        part = [
+            Step(function, tuple(numbers[i] for i in given), integer) for function, given, integer in steps[start:end]
+        ]
+        outs: list[Any] = [known[value] for value in writes]
+        if outs:
+            yield elementwise(Formula(tuple(part), tuple(numbers[i] for i in writes)), [known[i] for i in reads], outs)
+        start = end
+    # An output may be an input too, so none is written before the last stage has read.
+    for value, out in zip(spec.formula.results, spec.outs, strict=True):
+        yield apply(None, [known[value]], out)
+
+
+def _crossing(spec: Elementwise, start: int, end: int) -> tuple[list[int], list[int]]:
+    """The earlier values that these steps read, and those of their own that are needed later."""
+    steps, first = spec.formula.steps, len(spec.inputs) + start
+    reads = {value for step in steps[start:end] for value in step.arguments if value < first}
+    later = {*spec.formula.results, *(value for step in steps[end:] for value in step.arguments)}
+    return sorted(reads), [value for value in range(first, first + end - start) if value in later]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ShapeError
+from ..core.promotion import Operand, Role, Signature
 from ..core.view import Shape, View, merge_axes
-from .operation import IDS
 from .specs import Gather, Scratch, Spec
 
 
@@ -17,8 +17,8 @@ class Take(NamedTuple):
     name: str
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "table", IDS
+    def signature(self) -> Signature:
+        return Signature((Operand("table"), Operand("ids", Role.INDEX)))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         table, ids = shapes
@@ -38,8 +38,8 @@ class Put(NamedTuple):
     shape: Shape
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "values", IDS
+    def signature(self) -> Signature:
+        return Signature((Operand("values"), Operand("ids", Role.INDEX)))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         values, ids = shapes

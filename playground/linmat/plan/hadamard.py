@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ import numpy as np
 
 from ..core.dtypes import NDArray, accumulator
 from ..core.errors import ShapeError
+from ..core.promotion import Operand, Role, Signature
 from ..core.view import Shape, View, in_memory_order, normalize_axis
 from . import bases, products
 from .bases import Base, is_power_of_two
-from .elementwise import copy, elementwise
-from .operation import SIGNS
+from .elementwise import apply, copy
 from .specs import Gemm, Hadamard, Reorder, Scratch, Spec
 
 
@@ -33,32 +33,35 @@ class Transform(NamedTuple):
     """The caller's own matrix, if they gave one."""
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "x", SIGNS
+    def signature(self) -> Signature:
+        return Signature((Operand("x", in_place=True), Operand("signs", Role.MASK)))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         x: Shape = shapes[0]
         length = x[normalize_axis(self.name, self.axis, x)]
-        given = f"{self.name}: axis {self.axis} of shape {x} has length {length}"
-        if length == 0:
-            raise ShapeError(f"{given}, and no Hadamard matrix is empty.")
-        n, hint = self.block or length, f"; block={bases.largest_block(length)} is the largest that works"
-        if length % n:
-            raise ShapeError(f"{given}, which block={n} does not divide{hint}.")
-        given += f" in blocks of {n}" if self.block else ""
-        if self.base is not None and (n % self.base.order or not is_power_of_two(n // self.base.order)):
-            raise ShapeError(f"{given}, which is not a power of two times the base's order, {self.base.order}.")
-        if self.base is None and bases.base_order(n) is None:
-            raise ShapeError(f"{given}, for which linmat has no Hadamard matrix{hint}.")
-        if self.order != "natural" and (self.base is not None or not is_power_of_two(n)):
-            raise ShapeError(f'{given}, but order="{self.order}" is only for powers of two, with no base.')
-        if shapes[1] not in (None, (length,)):
-            raise ShapeError(f"{given}, but signs has shape {shapes[1]}.")
+        if problem := self._problem(length, shapes[1]):
+            raise ShapeError(f"{self.name}: axis {self.axis} of shape {x} has length {length}{problem}.")
         return x
+
+    def _problem(self, length: int, signs: Shape | None) -> str | None:
+        """How the sentence about a length that does not work goes on."""
+        if length == 0:
+            return ", and no Hadamard matrix is empty"
+        n = self.block or int(length)
+        if length % n:
+            return f", which block={n} does not divide{_largest_block(length)}"
+        blocks = f" in blocks of {n}" if self.block else ""
+        if self.base is not None and (n % self.base.order or not is_power_of_two(n // self.base.order)):
+            return f"{blocks}, which is not a power of two times the base's order, {self.base.order}"
+        if self.base is None and bases.base_order(n) is None:
+            return f"{blocks}, for which linmat has no Hadamard matrix{_largest_block(length)}"
+        if self.order != "natural" and (self.base is not None or not is_power_of_two(n)):
+            return f'{blocks}, but order="{self.order}" is only for powers of two, with no base'
+        return None if signs in (None, (length,)) else f"{blocks}, but signs has shape {signs}"
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
         x, out = operands[0].move_last(self.axis), out.move_last(self.axis)
-        n = self.block or x.shape[-1]
+        n = int(self.block or x.shape[-1])
         signs = operands[1] and operands[1].broadcast(x.shape).split_last(n)
         x, out = x.split_last(n), out.split_last(n)
         # Sylvester's H is symmetric in all three orders, so the inverse only has to transpose a base.
@@ -81,7 +84,7 @@ class Transform(NamedTuple):
             source, target = (v._replace(shape=(x.size // n, n), strides=(n, 1)) for v in (natural, ordered))
             yield Reorder(source, target, self.order)
             if not direct:
-                yield copy(ordered, out) if after is None else elementwise("multiply", [ordered, after], out)
+                yield copy(ordered, out) if after is None else apply("multiply", [ordered, after], out)
 
     def _factor(self, n: int) -> float:
         inverse = self.name == "ifwht"
@@ -90,6 +93,10 @@ class Transform(NamedTuple):
         if self.norm == "ortho":
             return 1 / math.sqrt(n)
         return 1 / n if inverse == (self.norm == "backward") else 1.0
+
+
+def _largest_block(length: int) -> str:
+    return f"; block={bases.largest_block(int(length))} is the largest that works"
 
 
 def views_of(spec: Hadamard) -> dict[str, View]:
@@ -101,6 +108,11 @@ def views_of(spec: Hadamard) -> dict[str, View]:
 def map_views(spec: Hadamard, change: Callable[[View], View]) -> Hadamard:
     changed: dict[str, Any] = {name: change(view) for name, view in views_of(spec).items()}
     return replace(spec, **changed)
+
+
+def with_views(spec: Hadamard, views: Mapping[str, Any]) -> Hadamard:
+    """The same transform of a part of its rows."""
+    return simplify(replace(spec, **views))
 
 
 def simplify(spec: Hadamard) -> Hadamard:

@@ -5,21 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+from ..core.promotion import Counted, Signature
 from ..core.view import Shape, View
 from .specs import Scratch, Spec
 
-# Operands of these names have no say in the result's dtype. Ids and codes are int32.
-SIGNS, IDS, CODES, SCALES, SHIFT = "signs", "ids", "codes", "scales", "the layer's bias"
-ASIDE = frozenset({SIGNS, IDS, CODES, SCALES, SHIFT})
-
-IN_PLACE = frozenset({"fwht", "ifwht"})
-"""The operations whose `specs` accept the first operand and `out` as one view."""
-
 
 class Operation(Protocol):
-    """A hashable value that holds a function's checked options.
+    """A named tuple that holds a function's checked options.
 
-    Operands come in the order of `operand_names`. One that the caller left out is None.
+    Operands come in the order of the signature. One that the caller left out is None. Any number in the options or
+    the views may be a `Symbol`, so put numbers into text only to raise an error.
     """
 
     def __hash__(self) -> int: ...
@@ -28,10 +23,16 @@ class Operation(Protocol):
     def name(self) -> str: ...
 
     @property
-    def operand_names(self) -> tuple[str, ...]: ...
+    def signature(self) -> Signature:
+        """The operands' roles, and the result's dtype."""
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         """Checks the operands' shapes, and raises `ShapeError` where they do not fit."""
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
-        """The steps that fill `out`, which is not empty, from the operands' views."""
+        """The steps that fill `out` from the operands' views. It is not empty, unless a further result is not."""
+
+
+class SeveralResults(Operation, Protocol):
+    def further_results(self, shapes: Sequence[Any], counted: Counted) -> Sequence[View]:
+        """Dense views of the results after the first. `specs` finds them in `scratch.results`."""

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..core.errors import ShapeError
+from ..core.promotion import Operand, Signature
 from ..core.view import Shape, View, broadcast_shapes, merge_axes, require_broadcastable
-from .specs import Gemm, Scratch, Spec
+from .elementwise import Expression
+from .specs import Elementwise, Gemm, Scratch, Spec
 
 
 class Product(NamedTuple):
@@ -22,28 +24,32 @@ class Product(NamedTuple):
     trans_b: bool = False
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "a", "b", "c"
+    def signature(self) -> Signature:
+        return Signature((Operand("a"), Operand("b"), Operand("c")))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         a, b, c = shapes
         if not a or not b:
             raise ShapeError(f"{self.name}: a has shape {a} and b has shape {b}, but both need an axis; scale with *.")
-        given = f"a (shape {a}{', transposed' * self.trans_a}) and b (shape {b}{', transposed' * self.trans_b})"
         if self.trans_a:
             a = (*a[:-2], *reversed(a[-2:]))
         if self.trans_b:
             b = (*b[:-2], *reversed(b[-2:]))
         depth = b[-2] if len(b) > 1 else b[0]
         if a[-1] != depth:
-            raise ShapeError(f"{self.name}: the inner sizes of {given} differ: {a[-1]} and {depth}.")
+            raise ShapeError(f"{self.name}: the inner sizes of {self._given(shapes)} differ: {a[-1]} and {depth}.")
         batch = broadcast_shapes(a[:-2], b[:-2])
         if batch is None:
+            given = self._given(shapes)
             raise ShapeError(f"{self.name}: the batch axes of {given} do not broadcast: {a[:-2]} and {b[:-2]}.")
         result = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
         if c is not None:
             require_broadcastable(f"{self.name}: c", c, result)
         return result
+
+    def _given(self, shapes: Sequence[Any]) -> str:
+        a, b, _ = shapes
+        return f"a (shape {a}{', transposed' * self.trans_a}) and b (shape {b}{', transposed' * self.trans_b})"
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
         a, b, c = operands
@@ -70,8 +76,8 @@ class Affine(NamedTuple):
     """Whether the weight is given as [in, out]."""
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "x", "weight", "bias", "residual"
+    def signature(self) -> Signature:
+        return Signature((Operand("x"), Operand("weight"), Operand("bias"), Operand("residual")))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         x, weight, bias, residual = shapes
@@ -108,6 +114,27 @@ def views_of(spec: Gemm) -> dict[str, View]:
 def map_views(spec: Gemm, change: Callable[[str, View], View]) -> Gemm:
     changed: dict[str, Any] = {name: change(name, view) for name, view in views_of(spec).items()}
     return replace(spec, **changed)
+
+
+def epilogue(spec: Gemm, sums: View) -> Elementwise:
+    """The rest of the work, once `sums` holds a @ b."""
+    operands: list[View | float] = [spec.alpha, sums]
+    operands += [spec.beta, spec.c] if spec.c else []
+    operands += [spec.residual] if spec.residual else []
+    steps: list[tuple[str, tuple[int, ...]]] = []
+
+    def step(function: str, *arguments: int) -> int:
+        steps.append((function, arguments))
+        return len(operands) + len(steps) - 1
+
+    y = step("multiply", 0, 1)
+    if spec.c:
+        y = step("add", y, step("multiply", 2, 3))
+    if spec.activation:
+        y = step(spec.activation, y)
+    if spec.residual:
+        step("add", y, len(operands) - 1)
+    return Expression("epilogue", len(operands), tuple(steps)).spec(operands, spec.out)
 
 
 def transposed(spec: Gemm) -> Gemm:

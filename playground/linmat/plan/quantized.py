@@ -7,17 +7,34 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..core.dtypes import float32, int32
+from ..core.dtypes import DType, float32, int32
+from ..core.promotion import Counted, Operand, Role, Signature
 from ..core.view import Shape, View, ceil_div
 from .elementwise import copy
 from .hadamard import Transform
-from .operation import CODES, SCALES, SHIFT, SIGNS
 from .products import Affine
 from .specs import UNIT, Quantize, QuantizedGemm, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
     return (1 << (bits - 1)) - 1
+
+
+def _dtype_of_x(counted: Counted) -> DType:
+    return counted.data[0].dtype
+
+
+_SIGNATURE = Signature(
+    (
+        Operand("x"),
+        Operand("codes", Role.INDEX),
+        Operand("scales", Role.PARAMETER),
+        Operand("bias", Role.PARAMETER),
+        Operand("signs", Role.MASK),
+        Operand("residual"),
+    ),
+    _dtype_of_x,
+)
 
 
 class QuantizedAffine(NamedTuple):
@@ -31,8 +48,8 @@ class QuantizedAffine(NamedTuple):
     activation: str | None
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "x", CODES, SCALES, SHIFT, SIGNS, "residual"
+    def signature(self) -> Signature:
+        return _SIGNATURE
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         return Affine(self.name, False, None).result_shape([shapes[0], self.weight_shape, None, shapes[-1]])

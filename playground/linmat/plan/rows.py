@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ShapeError
+from ..core.promotion import Operand, Signature
 from ..core.view import Shape, View, in_memory_order, normalize_axis
 from .specs import RowOp, Scratch, Spec
 
@@ -18,13 +19,13 @@ class Normalize(NamedTuple):
     eps: float = 0.0
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "x", "weight", "bias"
+    def signature(self) -> Signature:
+        return Signature((Operand("x"), Operand("weight"), Operand("bias")))
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         x: Shape = shapes[0]
         length = x[normalize_axis(self.name, self.axis, x)]
-        for name, shape in zip(self.operand_names[1:], shapes[1:], strict=True):
+        for name, shape in zip(("weight", "bias"), shapes[1:], strict=True):
             if shape not in (None, (length,)):
                 raise ShapeError(
                     f"{self.name}: {name} has shape {shape} but must be ({length},), to match axis {self.axis} of x, "

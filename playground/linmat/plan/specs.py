@@ -1,7 +1,7 @@
 """The finished descriptions of work that a backend runs.
 
 Broadcasting is already settled, as strides of 0. No output is empty, and no output overlaps an input unless its spec
-allows it. Arithmetic is float64 if any view is, and float32 otherwise.
+allows it. Float arithmetic is float64 if any view is, and float32 otherwise. Any number may be a `Symbol`.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from typing import TypeAlias
 from ..core.dtypes import DType
 from ..core.view import Shape, View
 from .bases import Base
+from .formulas import Formula
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 ROW_OPS = ("softmax", "layer_norm", "rms_norm")
 
 
@@ -51,8 +51,8 @@ class Hadamard:
     signs_before: View | None = None
     signs_after: View | None = None
     base: Base | None = None
-    """If set, H is kron(base, Sylvester) and the last length is a power of two times its order. A backend gets such a
-    spec only if its `fuses_base` accepts it."""
+    """If set, H is kron(base, Sylvester) and the last length is a power of two times its order. A backend with no
+    kernel for that does the steps of `hadamard.unfused`."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,18 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """out = op(*inputs), where op is "copy", "negative", "add", "subtract", "multiply" or "divide".
+    """outs = formula(*inputs), for any number of both.
 
-    All views share one shape, with at least one axis. A float input is a constant.
+    All views share one shape, with at least one axis. An input may be a number, or the very view of an output.
     """
 
-    op: str
+    formula: Formula
     inputs: tuple[View | float, ...]
-    out: View
+    outs: tuple[View, ...]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.outs, *(x for x in self.inputs if isinstance(x, View))]
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,8 @@ class Scratch:
     def __init__(self, first_slot: int) -> None:
         self.slots: list[int | tuple[Base, DType]] = []
         """A size in bytes, or a matrix that the buffer always holds."""
+        self.results: list[View] = []
+        """The results after the first, of an operation that has several."""
         self._first_slot = first_slot
         self._free: list[int] = []
 
@@ -175,12 +181,23 @@ class Scratch:
             self.slots.append(0)
         index = self._free.pop()
         view, held = View.dense(dtype, shape, self._first_slot + index), self.slots[index]
-        assert isinstance(held, int)
+        assert not isinstance(held, tuple)
         self.slots[index] = max(held, view.nbytes)
         try:
             yield view
         finally:
             self._free.append(index)
+
+    def reserve(self, dtype: DType, shape: Shape) -> View:
+        """A dense view whose buffer no other step gets."""
+        view = View.dense(dtype, shape, self._first_slot + len(self.slots))
+        self.slots.append(view.nbytes)
+        return view
+
+    @property
+    def sizes(self) -> list[int]:
+        """The bytes of each buffer that is not a constant."""
+        return [size for size in self.slots if not isinstance(size, tuple)]
 
     def constant(self, base: Base, dtype: DType) -> View:
         self.slots.append((base, dtype))

@@ -13,11 +13,9 @@ from torch import Tensor
 from ..core.dtypes import int32
 from ..core.errors import ArgumentError, LinmatError, ShapeError
 from ..core.view import View
-from ..engine import gpu_tensors
+from ..engine import gpu_tensors, memory
 from ..engine.array import Array
 from ..engine.call import call
-from ..engine.device import resolve
-from ..engine.storage import Storage
 from ..layers import codes as packing
 from ..layers import quantized as layers
 from ..plan.quantized import QuantizedAffine
@@ -157,7 +155,7 @@ def _run(
 ) -> Tensor:
     result = _empty(x, codes)
     given, *floats, out = map(operators.operand, (x, scales, shift, signs, result))
-    with gpu_tensors._beside([x]) if x.is_cuda else nullcontext():
+    with gpu_tensors.beside([x]) if x.is_cuda else nullcontext():
         call(_describe(len(codes), *settings), (given, _shared_codes(codes), *floats, None), out)
     return result
 
@@ -165,10 +163,9 @@ def _run(
 def _shared_codes(codes: Tensor) -> Array:
     """An int32 `Array` over the tensor. As a plain operand, its integers would be converted to floats."""
     if codes.is_cuda:
-        floats = gpu_tensors._shared(codes.view(torch.float32))
-        return Array(floats._storage, floats._view._replace(dtype=int32))
-    cpu, words = resolve("cpu"), codes.contiguous().numpy()
-    return Array(Storage(cpu, cpu.backend, words, words.nbytes), View.dense(int32, words.shape))
+        return gpu_tensors.shared(codes)
+    words = codes.contiguous().numpy()
+    return memory.borrowed(words, words.nbytes, View.dense(int32, words.shape))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,19 +1,27 @@
-"""The structures of native/cpu/plan.h, filled in from specs."""
+"""The structures of native/cpu/plan.h, packed from specs."""
 
 from __future__ import annotations
 
 import math
-from ctypes import Structure, c_double, c_ssize_t
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ...core.dtypes import DType, bfloat16, float16, float32, float64
+from ...core.special import erfc_series
 from ...core.view import Shape, View
-from ...plan.specs import ACTIVATIONS, Gemm, Hadamard, QuantizedGemm
-from .activations import erfc_series
+from ...plan.specs import Gemm, Hadamard, QuantizedGemm
+from ...plan.symbols import pack
 
 MAX_BATCH_AXES = 6
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+"""Those that native/cpu/activation.h has in vector form, in the order of its enum."""
+
 _MAX_SERIES = 25
 _DTYPES = (float32, float16, bfloat16, float64)
+_ISIZE = "q" if sys.maxsize > 1 << 32 else "i"
+
+Fields: TypeAlias = Iterator[tuple[str, Any]]
 
 
 class Sizes(NamedTuple):
@@ -34,69 +42,48 @@ class Sizes(NamedTuple):
     fwht_tile: int
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+def _integers(*values: int) -> Fields:
+    return ((_ISIZE, value) for value in values)
 
 
-class _Operand(Structure):
-    _fields_ = (
-        *_fields(c_ssize_t, "slot dtype offset row_step col_step"),
-        ("batch_steps", c_ssize_t * MAX_BATCH_AXES),
-    )
+def _doubles(*values: float) -> Fields:
+    return (("d", value) for value in values)
 
 
-class _Batch(Structure):
-    _fields_ = (*_fields(c_ssize_t, "count axes"), ("shape", c_ssize_t * MAX_BATCH_AXES))
+def _padded(values: Sequence[Any], length: int) -> list[Any]:
+    return [*values, *[0] * (length - len(values))]
 
 
-class _Product(Structure):
-    _fields_ = (
-        *_fields(c_double, "alpha beta"),
-        ("series", c_double * _MAX_SERIES),
-        *_fields(c_double, "series_shift series_stretch"),
-        *_fields(c_ssize_t, "series_terms activation m n k"),
-        ("batch", _Batch),
-        *_fields(_Operand, "a b c residual out"),
-    )
+def _operands(views: Iterable[View | None]) -> Fields:
+    for view in views:
+        if view is None:
+            yield from _integers(*_padded([-1], 5 + MAX_BATCH_AXES))
+        else:
+            yield from _integers(view.slot, _DTYPES.index(view.dtype), view.offset, *view.strides[-2:])
+            yield from _integers(*_padded(view.strides[:-2], MAX_BATCH_AXES))
 
 
-class _QuantizedProduct(Structure):
-    _fields_ = (("product", _Product), *_fields(c_ssize_t, "bits group"), *_fields(_Operand, "scales a_scales"))
+def _batch(shape: Shape) -> Fields:
+    return _integers(math.prod(shape[:-2]), len(shape) - 2, *_padded(shape[:-2], MAX_BATCH_AXES))
 
 
-class _Transform(Structure):
-    _fields_ = (
-        ("scale", c_double),
-        *_fields(c_ssize_t, "rows n"),
-        ("batch", _Batch),
-        *_fields(_Operand, "x before after out"),
-    )
-
-
-def _operand(view: View | None) -> _Operand:
-    if view is None:
-        return _Operand(-1)
-    return _Operand(view.slot, _DTYPES.index(view.dtype), view.offset, *view.strides[-2:], view.strides[:-2])
-
-
-def _batch(shape: Shape) -> _Batch:
-    return _Batch(math.prod(shape[:-2]), len(shape) - 2, shape[:-2])
-
-
-def product(spec: Gemm, wide: DType) -> Structure:
+def _product(spec: Gemm, wide: DType) -> Fields:
     series, shift, stretch = erfc_series(wide.itemsize) if spec.activation == "gelu" else ((), 0.0, 0.0)
-    activation = (None, *ACTIVATIONS).index(spec.activation)
-    sizes = *spec.out.shape[-2:], spec.a.shape[-1]
-    operands = map(_operand, (spec.a, spec.b, spec.c, spec.residual, spec.out))
-    batch = _batch(spec.out.shape)
-    return _Product(spec.alpha, spec.beta, series, shift, stretch, len(series), activation, *sizes, batch, *operands)
+    yield from _doubles(spec.alpha, spec.beta, *_padded(series, _MAX_SERIES), shift, stretch)
+    yield from _integers(len(series), ACTIVATIONS.index(spec.activation), *spec.out.shape[-2:], spec.a.shape[-1])
+    yield from _batch(spec.out.shape)
+    yield from _operands([spec.a, spec.b, spec.c, spec.residual, spec.out])
 
 
-def quantized_product(outline: Gemm, spec: QuantizedGemm) -> Structure:
-    scales = map(_operand, (spec.scales, spec.x_scales))
-    return _QuantizedProduct(product(outline, float32), spec.bits, spec.group, *scales)
+def product(spec: Gemm, wide: DType) -> bytes:
+    return pack(_product(spec, wide))
 
 
-def transform(spec: Hadamard) -> Structure:
-    operands = map(_operand, (spec.x, spec.signs_before, spec.signs_after, spec.out))
-    return _Transform(spec.scale, *spec.x.shape[-2:], _batch(spec.x.shape), *operands)
+def quantized_product(outline: Gemm, spec: QuantizedGemm) -> bytes:
+    scales = _operands([spec.scales, spec.x_scales])
+    return pack([*_product(outline, float32), *_integers(spec.bits, spec.group), *scales])
+
+
+def transform(spec: Hadamard) -> bytes:
+    operands = _operands([spec.x, spec.signs_before, spec.signs_after, spec.out])
+    return pack([*_doubles(spec.scale), *_integers(*spec.x.shape[-2:]), *_batch(spec.x.shape), *operands])

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...core.dtypes import NDArray, accumulator, float64
+from ...core.dtypes import DType, accumulator, float64
 from ...core.view import View
 from ...plan import products
 from ...plan.specs import Gemm, Scratch
-from ..protocol import Launch
+from ...plan.symbols import pinned
+from ..protocol import Launch, run_steps
 from . import kernels
+from .blocks import Buffers, bits, numpy_launch
 
 # The pieces of one launch share this many sums, unless one piece alone has more.
 _SUMS = 1 << 20
@@ -29,8 +31,9 @@ def piece_length(spec: Gemm, compiled: bool) -> int | None:
     return 1024 if min(spec.out.shape[-2:]) <= 8 else 4096
 
 
-def in_pieces(spec: Gemm, piece: int, scratch: Scratch, prepare: Callable[[Gemm, Scratch], Launch]) -> Launch:
+def in_pieces(spec: Gemm, piece: int, scratch: Scratch, prepare: Callable[[Gemm, Scratch], list[Launch]]) -> Launch:
     """The cuts depend on the shapes alone, so the result does not depend on the number of threads."""
+    spec = pinned(spec)
     wide = accumulator(*(view.dtype for view in products.views_of(spec).values()))
     whole, rest = divmod(spec.a.shape[-1], piece)
     most = max(min(whole, _SUMS // spec.out.size), 1)
@@ -42,16 +45,18 @@ def in_pieces(spec: Gemm, piece: int, scratch: Scratch, prepare: Callable[[Gemm,
             a, b = (_stacked(view, start, count, length) for view in (spec.a, spec.b.swap_last()))
             sums = room.narrow(0, 0, count)
             parts.append((prepare(products.simplify(Gemm(a, b.swap_last(), sums)), scratch), sums))
+    return numpy_launch(f"{parts[0][0][0].kernel}/pieces", _add_up, spec, wide, totals, tuple(parts))
 
-    def add_up(buffers: Sequence[NDArray]) -> None:
-        y = kernels.bits(totals, buffers)
-        y[...] = 0
-        for launch, sums in parts:
-            launch.run(buffers)
-            y += kernels.bits(sums, buffers).sum(0, np.float64)
-        kernels.finish(spec, wide, y, buffers)
 
-    return kernels.launch_of(f"{parts[0][0].kernel}/pieces", [add_up])
+def _add_up(
+    spec: Gemm, wide: DType, totals: View, parts: Sequence[tuple[list[Launch], View]], buffers: Buffers
+) -> None:
+    y = bits(totals, buffers)
+    y[...] = 0
+    for launches, sums in parts:
+        run_steps((launch, buffers) for launch in launches)
+        y += bits(sums, buffers).sum(0, np.float64)
+    kernels.finish(spec, wide, y, buffers)
 
 
 def _stacked(view: View, start: int, count: int, length: int) -> View:

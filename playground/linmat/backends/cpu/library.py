@@ -35,10 +35,10 @@ class Kernels:
         self._library = library
 
     def function(self, kernel: str, wide: DType) -> Callable[..., int]:
-        """Takes a plan by reference and a tuple of arrays, and runs without the GIL."""
+        """Takes a packed plan and a tuple of arrays, and runs without the GIL."""
         function = self._library[f"lm_{kernel}_{self.name}_{wide}"]
         panels = (ctypes.c_void_p,) if kernel in ("pack", "packed") else ()
-        function.argtypes = (ctypes.c_void_p, ctypes.py_object, *panels)
+        function.argtypes = (ctypes.c_char_p, ctypes.py_object, *panels)
         return function
 
     def sizes(self, wide: DType) -> Sizes:

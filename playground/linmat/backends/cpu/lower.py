@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
@@ -13,12 +12,11 @@ import numpy as np
 
 from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
-from ...core.view import View
+from ...core.view import View, ceil_div
 from ...plan import hadamard, products
 from ...plan.specs import Gemm, Hadamard, QuantizedGemm, Scratch, Spec
-from ..protocol import Launch
+from ..protocol import Frozen, Launch
 from . import abi, lower_quantized, threads
-from .frozen import Frozen, Panels
 from .kernels import in_numpy
 from .library import Kernels
 
@@ -47,14 +45,21 @@ class Target(NamedTuple):
     """A kernel, "packed" or "blas", to use wherever it can do the work. It is for tests and benchmarks."""
 
 
-def lower(spec: Spec, target: Target, scratch: Scratch) -> Launch:
+class _Panels(NamedTuple):
+    address: int
+    memory: NDArray
+
+
+def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
+    if getattr(spec, "activation", None) not in abi.ACTIVATIONS:
+        return in_numpy(spec, scratch)
     if isinstance(spec, Gemm) and spec.a.shape[-1] and (wide := _precision(products.views_of(spec).values())):
-        return _product(spec, wide, target)
+        return [_product(spec, wide, target)]
     if isinstance(spec, Hadamard) and (wide := _precision(hadamard.views_of(spec).values())):
         return _transform(spec, wide, target, scratch)
     if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
         kernel = lower_quantized.kernel_for(spec, target.forced)
-        return _launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))
+        return [_launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))]
     return in_numpy(spec, scratch)
 
 
@@ -70,24 +75,23 @@ def _out_of_memory() -> NoReturn:
     raise ram.exhausted("a kernel's working memory")
 
 
-def _launch(kernels: Kernels, kernel: str, wide: DType, plan: ctypes.Structure) -> Launch:
-    function, reference = kernels.function(kernel, wide), ctypes.byref(plan)
+def _launch(kernels: Kernels, kernel: str, wide: DType, plan: bytes) -> Launch:
+    function = kernels.function(kernel, wide)
 
-    def run(buffers: Sequence[NDArray]) -> None:
-        if function(reference, tuple(buffers)):
+    def run(buffers: Sequence[NDArray], plan: bytes) -> None:
+        if function(plan, tuple(buffers)):
             _out_of_memory()
 
-    return Launch(f"{kernels.name}_{kernel}", run)
+    return Launch(f"{kernels.name}_{kernel}", run, plan)
 
 
 def _product(given: Gemm, wide: DType, target: Target) -> Launch:
     kernels, forced = target
     spec = products.transposed(given) if forced is None and _better_transposed(given) else given
     kernel = _product_kernel(spec, forced)
-    plan = abi.product(spec, wide)
-    launch = _launch(kernels, kernel, wide, plan)
+    launch = _launch(kernels, kernel, wide, abi.product(spec, wide))
     if not any(spec.b.strides[:-2]) and (forced == "packed" if forced else _worth_packing(spec, wide, kernel)):
-        launch = _packed_if_frozen(launch, kernels, spec.b, wide, plan)
+        launch = _packed_if_frozen(launch, kernels, spec.b, wide)
     suits_blas = all(view.dtype is wide and _is_blas_matrix(view) for view in (spec.a, spec.b))
     if suits_blas and (forced == "blas" if forced else _blas_is_faster(spec, wide, kernels, kernel)):
         launch = _blas_unless_limited(launch, kernels, given, wide)
@@ -131,28 +135,29 @@ def _blas_is_faster(spec: Gemm, wide: DType, kernels: Kernels, kernel: str) -> b
     return _HAS_BLAS and (large or (thin and m * n * k >= _BLAS_THIN_WORK))
 
 
-def _packed_if_frozen(plain: Launch, kernels: Kernels, b: View, wide: DType, plan: ctypes.Structure) -> Launch:
+def _packed_if_frozen(plain: Launch, kernels: Kernels, b: View, wide: DType) -> Launch:
     """Packs a frozen b on its first use, and runs `plain` on any other."""
-    pack, packed, reference = kernels.function("pack", wide), kernels.function("packed", wide), ctypes.byref(plan)
-    (k, n), width = b.shape[-2:], kernels.sizes(wide).tile_cols
-    nbytes = k * -(-n // width) * width * b.dtype.itemsize
-    slot, key = b.slot, (kernels.name, wide.name, b.dtype.name, b.offset, k, n, *b.strides[-2:])
+    pack, packed, run_plain = kernels.function("pack", wide), kernels.function("packed", wide), plain.run
+    (k, n), width, slot = b.shape[-2:], kernels.sizes(wide).tile_cols, b.slot
+    nbytes = k * ceil_div(n, width) * width * b.dtype.itemsize
+    key = (kernels.name, wide.name, b.dtype.name, b.offset, k, n, *b.strides[-2:])
 
-    def run(buffers: Sequence[NDArray]) -> None:
+    def run(buffers: Sequence[NDArray], arguments: tuple[bytes, int, Hashable]) -> None:
+        plan, nbytes, key = arguments
         weight = buffers[slot]
         if type(weight) is not Frozen:
-            return plain.run(buffers)
-        panels = weight.panels.get(key)
+            return run_plain(buffers, plan)
+        panels = weight.derived.get(key)
         if panels is None:
             memory = ram.empty((nbytes + 64,), np.uint8)
-            panels = Panels(memory.ctypes.data + -memory.ctypes.data % 64, memory)
-            if pack(reference, tuple(buffers), panels.address):
+            panels = _Panels(memory.ctypes.data + -memory.ctypes.data % 64, memory)
+            if pack(plan, tuple(buffers), panels.address):
                 _out_of_memory()
-            weight.panels[key] = panels
-        if packed(reference, tuple(buffers), panels.address):
+            weight.derived[key] = panels
+        if packed(plan, tuple(buffers), panels.address):
             _out_of_memory()
 
-    return Launch(f"{plain.kernel}/packed", run)
+    return Launch(f"{plain.kernel}/packed", run, (plain.arguments, nbytes, key))
 
 
 def _blas_unless_limited(own: Launch, kernels: Kernels, spec: Gemm, wide: DType) -> Launch:
@@ -160,24 +165,25 @@ def _blas_unless_limited(own: Launch, kernels: Kernels, spec: Gemm, wide: DType)
     in_place = spec.out.dtype is wide and spec.out.is_dense
     last = max(view.slot for view in products.views_of(spec).values())
     sums = spec.out if in_place else View.dense(wide, spec.out.shape, last + 1)
-    bare = in_place and spec == Gemm(spec.a, spec.b, spec.out, beta=spec.beta, allow_tf32=spec.allow_tf32)
-    epilogue = _launch(kernels, "epilogue", wide, abi.product(replace(spec, a=sums), wide))
+    bare = in_place and spec.alpha == 1 and not (spec.c or spec.residual or spec.activation)
+    epilogue = None if bare else _launch(kernels, "epilogue", wide, abi.product(replace(spec, a=sums), wide))
 
-    def run(buffers: Sequence[NDArray]) -> None:
+    def run(buffers: Sequence[NDArray], arguments: tuple[Launch, Launch | None, tuple[View, ...]]) -> None:
+        own, epilogue, views = arguments
         if threads.limit:
-            return own.run(buffers)
+            return own.run(buffers, own.arguments)
         if not in_place:
-            buffers = (*buffers[: last + 1], ram.empty(sums.shape, wide.storage))
-        a, b, out = (view.over(buffers[view.slot]) for view in (spec.a, spec.b, sums))
+            buffers = (*buffers[: last + 1], ram.empty(views[2].shape, wide.storage))
+        a, b, out = (view.over(buffers[view.slot]) for view in views)
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=out)
-        if not bare:
-            epilogue.run(buffers)
+        if epilogue:
+            epilogue.run(buffers, epilogue.arguments)
 
-    return Launch(f"{own.kernel}/blas", run)
+    return Launch(f"{own.kernel}/blas", run, (own, epilogue, (spec.a, spec.b, sums)))
 
 
-def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) -> Launch:
+def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) -> list[Launch]:
     sizes = target.kernels.sizes(wide)
     rows, n = spec.x.shape[-2:]
     across = abs(spec.x.strides[-2]) < abs(spec.x.strides[-1]) and rows >= sizes.lanes // 2
@@ -186,14 +192,8 @@ def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) ->
     # A tile of columns should take several cache lines from each row.
     longest = sizes.fwht_tile // (256 // wide.itemsize) if across else sizes.fwht_tile
     if n <= longest:
-        return _launch(target.kernels, "columns" if across and n > 1 else "rows", wide, abi.transform(spec))
+        return [_launch(target.kernels, "columns" if across and n > 1 else "rows", wide, abi.transform(spec))]
     # The second pass is over columns, and does best on long stretches of few rows.
     run = min(longest, n // 8)
     passes = zip(hadamard.two_passes(spec, run, scratch), (target, Target(target.kernels)), strict=True)
-    parts = [lower(part, part_target, scratch) for part, part_target in passes]
-
-    def run_parts(buffers: Sequence[NDArray]) -> None:
-        for part in parts:
-            part.run(buffers)
-
-    return Launch("+".join(dict.fromkeys(part.kernel for part in parts)), run_parts)
+    return [launch for part, part_target in passes for launch in lower(part, part_target, scratch)]

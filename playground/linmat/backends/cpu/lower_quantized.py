@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from ctypes import Structure
 
 from ...core.dtypes import float32
 from ...core.errors import OutOfMemoryError
@@ -25,7 +24,7 @@ def kernel_for(spec: QuantizedGemm, forced: str | None) -> str:
     return "quantized_dot" if spec.out.shape[0] <= _DOT_ROWS else "quantized_tiled"
 
 
-def plan_of(spec: QuantizedGemm) -> Structure:
+def plan_of(spec: QuantizedGemm) -> bytes:
     """The kernels address words of codes as they do float32, and find their own way along a row of them."""
     x, codes = spec.x, spec.codes
     if spec.x_scales is not None:

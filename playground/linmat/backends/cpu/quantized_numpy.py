@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...core.dtypes import NDArray, decode, encode
+from ...core.scalars import scalar
 from ...core.view import View
 from ...plan.specs import Quantize, QuantizedGemm
-from .activations import ACTIVATIONS
 
 # Weights are widened, and activations rounded, this many at a time, so that no full-size float copy ever exists.
 _PANEL = 1 << 18
@@ -59,7 +59,7 @@ def product(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> None:
     if spec.bias is not None:
         y += _floats(spec.bias, buffers)
     if spec.activation is not None:
-        y = ACTIVATIONS[spec.activation](y)
+        y = scalar(spec.activation).numpy(y)
     if spec.residual is not None:
         y += _floats(spec.residual, buffers)
     out[...] = encode(y, spec.out.dtype)

@@ -12,13 +12,12 @@ from cuda.bindings import driver
 
 from ...core.dtypes import NDArray
 from ...core.errors import DeviceError
-from ...plan.specs import Gemm, Hadamard, Scratch, Spec
-from ..protocol import Launch, Timer
-from . import lower_base, lower_gemm
+from ...plan.specs import Scratch, Spec
+from ..protocol import Backend, Launch, Step, Timer
 from .context import Context, Event
 from .graph import Graph
 from .kernel import Kernel
-from .launcher import Launcher, Step
+from .launcher import Launcher
 from .lowering import lower
 from .memory import Buffer, Pool
 from .sharing import Sharing
@@ -27,10 +26,7 @@ from .transfer import Staging
 from .tuning import Target
 
 
-class CudaBackend:
-    host_memory = False
-    lost = False
-
+class CudaBackend(Backend):
     def __init__(self, ordinal: int, target: Target) -> None:
         self.target = target
         self.context = Context(ordinal, on_loss=lambda: setattr(self, "lost", True))
@@ -39,10 +35,9 @@ class CudaBackend:
             self.streams = Streams(self.context)
         self.sharing = Sharing(self.context, self.streams, self.pool)
         self._launcher = Launcher(self.context, self.streams, self.pool, target.capability)
-        self.allocate = self.pool.take
 
-    def can_block(self) -> bool:
-        return True
+    def allocate(self, nbytes: int) -> Buffer:
+        return self.pool.take(nbytes)
 
     @cached_property
     def _staging(self) -> Staging:
@@ -60,9 +55,6 @@ class CudaBackend:
         with self.context:
             stream = self._claim(buffer, data.nbytes)
             self._staging.upload(buffer.block.address, data.reshape(-1).view(np.uint8), stream)
-
-    def freeze(self, buffer: Buffer) -> Buffer:
-        return buffer
 
     def read(self, buffer: Buffer, offset: int, into: NDArray) -> None:
         with self.context:
@@ -89,32 +81,14 @@ class CudaBackend:
         with self.context:
             self.pool.tidy(everything=True)
 
-    async def synchronize_async(self) -> None:
-        await asyncio.to_thread(self.synchronize)
-
-    def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
+    def prepare(self, spec: Spec, scratch: Scratch) -> list[Launch]:
+        launches: list[Launch] = []
         with self.context:
-            names, steps = self._steps(spec, scratch)
+            for work in lower(spec, self.target, scratch):
+                launches += [self._launcher.kernel(work)] if isinstance(work, Kernel) else self._launcher.blas(work)
+        return launches
 
-        def run(buffers: Sequence[Buffer]) -> None:
-            for step in steps:
-                step(buffers)
-
-        return Launch("+".join(dict.fromkeys(names)), steps[0] if len(steps) == 1 else run)
-
-    def _steps(self, spec: Spec, scratch: Scratch) -> tuple[list[str], list[Step]]:
-        work = list(lower(spec, self.target, scratch))
-        steps = [self._launcher.kernel(w) if isinstance(w, Kernel) else self._launcher.blas(w) for w in work]
-        if None in steps:
-            assert isinstance(spec, Gemm)
-            work = list(lower_gemm.small(spec))
-            steps = [self._launcher.kernel(w) for w in work if isinstance(w, Kernel)]
-        return [w.name for w in work], [step for step in steps if step]
-
-    def fuses_base(self, spec: Hadamard) -> bool:
-        return lower_base.fits(spec, self.target)
-
-    def capture(self, steps: Sequence[tuple[Launch, Sequence[Buffer]]]) -> Launch:
+    def capture(self, steps: Sequence[Step]) -> Launch:
         return Launch("cuda_graph", Graph(self.context, self.streams, self._launcher, steps).run)
 
     @contextmanager

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ...core.dtypes import DType, float32, promote
 from ...core.view import View
+from ...plan import symbols
 from ...plan.elementwise import copy
 from ...plan.products import map_views, transposed, views_of
 from ...plan.specs import Gemm, Scratch
@@ -67,12 +68,20 @@ class BlasCall:
         """cuBLAS's A, B, C and D, then the bias. With no `c`, C is D and is not read."""
         return [self.spec.b, self.spec.a, self.spec.c or self.spec.out, self.spec.out, self.bias]
 
+    def as_gemm(self) -> Gemm:
+        """The same work, for our own kernels."""
+        if self.bias is None:
+            return self.spec
+        return replace(self.spec, c=self.bias, beta=1.0, residual=self.spec.c)
+
 
 def alignment(view: View) -> int:
     """The bytes, up to 256, that every matrix and every line of the view is aligned to. Buffers are to 256."""
     matrix = as_matrix(view)
     assert matrix is not None
-    return math.gcd(256, *(n * view.dtype.itemsize for n in (view.offset, matrix.ld, *view.strides[:-2])))
+    return symbols.apply(
+        math.gcd, 256, *(n * view.dtype.itemsize for n in (view.offset, matrix.ld, *view.strides[:-2]))
+    )
 
 
 def can_express(spec: Gemm) -> bool:
@@ -99,7 +108,7 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
             if view.dtype is not dtype or as_matrix(view) is None:
                 once = view.once(keep=depth_axis)
                 packed = borrowed.enter_context(scratch.borrow(dtype, once.shape))
-                yield from elementwise(copy(once, packed))
+                yield from elementwise(copy(once, packed), scratch)
                 view = packed.broadcast(view.shape)
             operands.append(view)
         spec = replace(spec, a=operands[0], b=operands[1])
@@ -112,7 +121,7 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
         in_place = direct and spec.out.dtype is wide
         sums = spec.out if in_place else borrowed.enter_context(scratch.borrow(wide, (*spec.out.shape[:-2], m, n)))
         yield BlasCall(Gemm(spec.a, spec.b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
-        yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape))
+        yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape), scratch)
 
 
 def _fused(spec: Gemm, wide: DType) -> BlasCall | None:

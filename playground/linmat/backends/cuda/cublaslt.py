@@ -8,12 +8,14 @@ import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.dtypes import float32, float64
 from ...core.errors import DeviceError, OutOfMemoryError
+from ...core.view import View
+from ...plan import symbols
 from .blas_plan import BlasCall, alignment, as_matrix
 
 WORKSPACE_BYTES = 32 << 20
@@ -22,7 +24,8 @@ WORKSPACE_BYTES = 32 << 20
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _TRANSA, _TRANSB, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
-_BATCH_COUNT, _BATCH_STRIDE = 5, 6
+# In the order of `Sizes.layouts`.
+_LAYOUT_ATTRIBUTES = ((2, c_uint64), (3, c_uint64), (4, c_int64), (5, c_int), (6, c_int64))
 _MAX_WORKSPACE, _REDUCTIONS, _ALIGNMENT_A = 1, 3, 5
 _REDUCE_IN_PLACE, _REDUCE_IN_COMPUTE_TYPE = 1, 2
 _EPILOGUE_NONE, _EPILOGUE_BIAS = 1, 4
@@ -85,62 +88,105 @@ class Session:
         self.workspace = workspace
 
 
+class Sizes(NamedTuple):
+    """The numbers of a `BlasCall`, for its A, B, C and D in that order."""
+
+    layouts: tuple[tuple[int, ...], ...]
+    """Each one's rows, columns and leading dimension, and the count and stride of its batch."""
+    alignments: tuple[int, ...]
+    """In bytes."""
+    offsets: tuple[tuple[int, ...], ...]
+    """In bytes, for each turn of the loop over the other batch axes."""
+    bias_offset: int | None
+    alpha: float
+    beta: float
+
+
+def sizes_of(call: BlasCall) -> Sizes:
+    spec, views = call.spec, [view for view in call.views[:4] if view]
+    layouts = []
+    for view in views:
+        matrix = as_matrix(view)
+        assert matrix is not None
+        count = view.shape[-3]
+        layouts.append((matrix.rows, matrix.cols, matrix.ld, count, view.strides[-3] if count > 1 else 0))
+    turns = np.ndindex(*map(int, spec.out.shape[:-3]))
+    offsets = tuple(tuple(_offset(view, index) for view in views) for index in turns)
+    bias_offset = call.bias and _offset(call.bias, ())
+    return Sizes(tuple(layouts), tuple(map(alignment, views)), offsets, bias_offset, spec.alpha, spec.beta)
+
+
+def _offset(view: View, index: tuple[int, ...]) -> int:
+    return (view.offset + sum(i * step for i, step in zip(index, view.strides, strict=False))) * view.dtype.itemsize
+
+
 class Matmul:
-    """A `BlasCall` with its descriptors made and its algorithm chosen."""
+    """The descriptors of a `BlasCall`. They are brought up to date when its sizes move.
+
+    The algorithm is then chosen anew, so that a result does not depend on which sizes came before.
+    """
 
     def __init__(self, call: BlasCall, session: Session) -> None:
         spec, double = call.spec, call.compute is float64
         views = [view for view in call.views[:4] if view]
+        sizes = symbols.now(sizes_of(call))
         tf32 = spec.allow_tf32 and spec.a.dtype is float32
         compute = _COMPUTE_64F if double else _COMPUTE_TF32 if tf32 else _COMPUTE_32F
         self._operation = _Object("MatmulDesc", compute, _DATA_TYPES[call.compute])
         epilogue = _ACTIVATIONS[spec.activation] | (_EPILOGUE_BIAS if call.bias else 0)
         self._operation.set(_EPILOGUE, c_uint32(epilogue or _EPILOGUE_NONE))
-        self._bias = call.bias and call.bias.offset * call.bias.dtype.itemsize
-        if call.bias:
-            # The heuristic looks at the bias's alignment, and reads nothing.
-            self._operation.set(_BIAS_POINTER, c_void_p(session.workspace.block.address + (self._bias or 0) % 256))
-
-        preference = _Object("MatmulPreference")
-        preference.set(_MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
-        # The parts of a split sum may meet in the output only if that is as wide as the sum.
-        in_place = _REDUCE_IN_PLACE if spec.out.dtype is call.compute else 0
-        preference.set(_REDUCTIONS, c_uint32(_REDUCE_IN_COMPUTE_TYPE | in_place))
-        self._layouts = []
-        for i, view in enumerate(views):
+        for attribute, view in zip((_TRANSA, _TRANSB), views, strict=False):
             matrix = as_matrix(view)
             assert matrix is not None
-            if i < 2:
-                self._operation.set((_TRANSA, _TRANSB)[i], c_int(matrix.transposed))
-            size = c_uint64(matrix.rows), c_uint64(matrix.cols), c_int64(matrix.ld)
-            layout = _Object("MatrixLayout", _DATA_TYPES[view.dtype], *size)
-            if view.shape[-3] > 1:
-                layout.set(_BATCH_COUNT, c_int(view.shape[-3]))
-                layout.set(_BATCH_STRIDE, c_int64(view.strides[-3]))
-            preference.set(_ALIGNMENT_A + i, c_uint32(alignment(view)))
-            self._layouts.append(layout)
+            self._operation.set(attribute, c_int(matrix.transposed))
 
-        self._choice, found = _Heuristic(), c_int()
-        described = [self._operation.pointer, *(layout.pointer for layout in self._layouts), preference.pointer]
+        self._preference = _Object("MatmulPreference")
+        self._preference.set(_MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+        # The parts of a split sum may meet in the output only if that is as wide as the sum.
+        in_place = _REDUCE_IN_PLACE if spec.out.dtype is call.compute else 0
+        self._preference.set(_REDUCTIONS, c_uint32(_REDUCE_IN_COMPUTE_TYPE | in_place))
+        self._layouts = [
+            _Object("MatrixLayout", _DATA_TYPES[view.dtype], c_uint64(rows), c_uint64(cols), c_int64(ld))
+            for view, (rows, cols, ld, *_) in zip(views, sizes.layouts, strict=True)
+        ]
+        self._scalars = (c_double * 2 if double else c_float * 2)()
+        self._choice = _Heuristic()
+        self._sizes: Sizes | None = None
+        self.supported = self._resize(session, sizes)
+
+    def _resize(self, session: Session, sizes: Sizes) -> bool:
+        """Whether cuBLASLt has an algorithm for these sizes."""
+        held, self._sizes = self._sizes, None
+        for i, (layout, numbers) in enumerate(zip(self._layouts, sizes.layouts, strict=True)):
+            for place, (attribute, kind) in enumerate(_LAYOUT_ATTRIBUTES):
+                if held is None or numbers[place] != held.layouts[i][place]:
+                    layout.set(attribute, kind(numbers[place]))
+            if held is None or sizes.alignments[i] != held.alignments[i]:
+                self._preference.set(_ALIGNMENT_A + i, c_uint32(sizes.alignments[i]))
+        if sizes.bias_offset is not None:
+            # The heuristic looks at the bias's alignment, and reads nothing.
+            self._operation.set(_BIAS_POINTER, c_void_p(session.workspace.block.address + sizes.bias_offset % 256))
+        found = c_int()
+        described = [self._operation.pointer, *(layout.pointer for layout in self._layouts), self._preference.pointer]
         search = library().cublasLtMatmulAlgoGetHeuristic
         status = search(session.handle.pointer, *described, 1, byref(self._choice), byref(found))
         _check("MatmulAlgoGetHeuristic", 0 if status == _NOT_SUPPORTED else status)
-        self.supported = not status and found.value > 0 and not self._choice.state
+        if status or found.value < 1 or self._choice.state:
+            return False
+        self._scalars[:] = sizes.alpha, sizes.beta
+        self._sizes = sizes
+        return True
 
-        scalar = c_double if double else c_float
-        self._scalars = scalar(spec.alpha), scalar(spec.beta)
-        self._offsets = [
-            [view.subscript(index).offset * view.dtype.itemsize for view in views]
-            for index in np.ndindex(*spec.out.shape[:-3])
-        ]
-
-    def run(self, session: Session, addresses: Sequence[int], stream: int) -> None:
-        """`addresses` are those of the buffers of `BlasCall.views`."""
-        if self._bias is not None:
-            self._operation.set(_BIAS_POINTER, c_void_p(addresses[4] + self._bias))
-        matmul, (alpha, beta) = library().cublasLtMatmul, map(ctypes.addressof, self._scalars)
+    def run(self, session: Session, sizes: Sizes, addresses: Sequence[int], stream: int) -> bool:
+        """`addresses` are those of the buffers of `BlasCall.views`. False if there is no algorithm, and nothing ran."""
+        if sizes is not self._sizes and not self._resize(session, sizes):
+            return False
+        if sizes.bias_offset is not None:
+            self._operation.set(_BIAS_POINTER, c_void_p(addresses[4] + sizes.bias_offset))
+        matmul, alpha = library().cublasLtMatmul, ctypes.addressof(self._scalars)
+        beta = alpha + ctypes.sizeof(self._scalars) // 2
         a, b, c, d = (layout.pointer for layout in self._layouts)
-        for at in self._offsets:
+        for at in sizes.offsets:
             status = matmul(
                 *(session.handle.pointer, self._operation.pointer),
                 *(alpha, addresses[0] + at[0], a, addresses[1] + at[1], b),
@@ -148,3 +194,4 @@ class Matmul:
                 *(ctypes.addressof(self._choice), session.workspace.block.address, WORKSPACE_BYTES, stream),
             )
             _check("Matmul", status)
+        return True

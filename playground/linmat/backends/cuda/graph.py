@@ -9,11 +9,10 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ..protocol import Launch
+from ..protocol import Step, run_steps
 from .blas_plan import BlasCall
 from .context import Context, Event
 from .launcher import Launcher
-from .memory import Buffer
 from .streams import Stream, Streams
 
 # Driver 580 can crash in a graph launch that waits for room in the queue while an earlier kernel faults. So the host
@@ -27,9 +26,7 @@ def _destroy(context: Context, executable: Any) -> None:
 
 
 class Graph:
-    def __init__(
-        self, context: Context, streams: Streams, launcher: Launcher, steps: Sequence[tuple[Launch, Sequence[Buffer]]]
-    ) -> None:
+    def __init__(self, context: Context, streams: Streams, launcher: Launcher, steps: Sequence[Step]) -> None:
         self._context = context
         self._streams = streams
         self._blocks = list({buffer.block: None for _, buffers in steps for buffer in buffers if buffer is not None})
@@ -55,15 +52,14 @@ class Graph:
                 context.call(driver.cuStreamDestroy, handle)
         weakref.finalize(self, _destroy, context, self._executable).atexit = False
 
-    def _record(self, stream: Stream, steps: Sequence[tuple[Launch, Sequence[Buffer]]]) -> Any:
+    def _record(self, stream: Stream, steps: Sequence[Step]) -> Any:
         call = self._context.call
         # Freeing a block or a cuBLASLt handle waits for the context, and such a wait ends a capture in an error.
         collecting = gc.isenabled()
         gc.disable()
         try:
             call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            for launch, buffers in steps:
-                launch.run(buffers)
+            run_steps(steps)
             graph = call(driver.cuStreamEndCapture, stream.handle)
         except BaseException:
             status, unfinished = driver.cuStreamEndCapture(stream.handle)
@@ -78,7 +74,7 @@ class Graph:
         finally:
             call(driver.cuGraphDestroy, graph)
 
-    def run(self, _: Sequence[Buffer]) -> None:
+    def run(self, *_: object) -> None:
         with self._context:
             stream = self._streams.current()
             for block in self._blocks:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from cuda.bindings import driver
 
 from ...core.errors import DeviceError, DeviceLostError
 from ...core.view import View
-from . import compiler, cublaslt
+from ...plan.symbols import pinned
+from ..protocol import Launch, run_steps
+from . import compiler, cublaslt, lower_gemm
 from .blas_plan import BlasCall
 from .context import Context
-from .kernel import Kernel, Source
+from .kernel import Kernel, Source, params_bytes
 from .memory import Buffer, Pool
 from .streams import Stream, Streams
-
-Step: TypeAlias = Callable[[Sequence[Buffer]], None]
 
 _STATIC_SHARED_BYTES = 48 << 10
 # Each base that a caller supplies is a variant of its own, so their number has no end.
@@ -26,7 +26,7 @@ _MAX_MODULES = 1024
 
 
 class _Module:
-    """A loaded variant. Every step that launches it holds it."""
+    """A loaded variant. Every launch of it holds it."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -67,11 +67,11 @@ class Launcher:
             call(driver.cuFuncSetAttribute, module.function, limit, kernel.shared_bytes)
         return module
 
-    def kernel(self, kernel: Kernel) -> Step:
-        module, params, context = self._module(kernel), kernel.params(), self._context
+    def kernel(self, kernel: Kernel) -> Launch:
+        module, context, name = self._module(kernel), self._context, kernel.name
         function = module.function
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = kernel.blocks, kernel.batches, 1
+        config.gridDimZ = 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
         if self._capability >= 90:
@@ -80,32 +80,52 @@ class Launcher:
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
+        params = (ctypes.c_uint64 * (params_bytes(kernel.roles) // 8))()
+        as_bytes = memoryview(params).cast("B")
+        addresses, rest = as_bytes[: 8 * kernel.roles].cast("Q"), as_bytes[8 * kernel.roles :]
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(params))
-        arguments, launch = ctypes.addressof(pointers), driver.cuLaunchKernelEx
+        pointers_at, launch = ctypes.addressof(pointers), driver.cuLaunchKernelEx
+        loaded = None
 
-        def queue(stream: Stream, keep_alive: object = (pointers, module)) -> None:
+        def queue(
+            stream: Stream, sizes: tuple[bytes, int, int], _: object, keep_alive: object = (pointers, module)
+        ) -> None:
+            nonlocal loaded
+            if sizes is not loaded:
+                loaded = None
+                rest[:], config.gridDimX, config.gridDimY = sizes
+                loaded = sizes
             config.hStream = stream.handle
-            if status := launch(config, function, arguments, 0)[0]:
-                context.fail(f"launching {kernel.name}", status)
+            if status := launch(config, function, pointers_at, 0)[0]:
+                context.fail(f"launching {name}", status)
 
-        return self._step(kernel.views, memoryview(params.data).cast("B").cast("Q"), queue)
+        return self._launch(name, kernel.views, addresses, queue, (kernel.params(), kernel.blocks, kernel.batches))
 
-    def blas(self, call: BlasCall) -> Step | None:
-        """None if cuBLASLt has no algorithm for it."""
+    def blas(self, call: BlasCall) -> list[Launch]:
+        """What cuBLASLt has no algorithm for goes to our own kernel, which is right for every product."""
+        addresses = [0] * len(call.views)
         try:
-            matmul, addresses = cublaslt.Matmul(call, self.session(self._streams.current())), [0] * len(call.views)
+            matmul = cublaslt.Matmul(call, self.session(self._streams.current()))
         except DeviceError:
             self._check_context()
             raise
+        if not matmul.supported:
+            return self._without_blas(pinned(call))
 
-        def queue(stream: Stream) -> None:
+        def queue(stream: Stream, arguments: tuple[cublaslt.Sizes, BlasCall], buffers: Sequence[Buffer]) -> None:
+            sizes, described = arguments
             try:
-                matmul.run(stream.blas or self.session(stream), addresses, stream.address)
+                done = matmul.run(stream.blas or self.session(stream), sizes, addresses, stream.address)
             except DeviceError:
                 self._check_context()
                 raise
+            if not done:
+                run_steps((launch, buffers) for launch in self._without_blas(described))
 
-        return self._step(call.views, addresses, queue) if matmul.supported else None
+        return [self._launch(call.name, call.views, addresses, queue, (cublaslt.sizes_of(call), call))]
+
+    def _without_blas(self, call: BlasCall) -> list[Launch]:
+        return [self.kernel(kernel) for kernel in lower_gemm.small(call.as_gemm())]
 
     def _check_context(self) -> None:
         """cuBLASLt reports a lost context as a failure of its own. The driver tells the two apart."""
@@ -119,15 +139,18 @@ class Launcher:
         session: cublaslt.Session = stream.blas
         return session
 
-    def _step(self, views: Sequence[View | None], addresses: Any, queue: Callable[[Stream], None]) -> Step:
+    def _launch(
+        self, name: str, views: Sequence[Any], addresses: Any, queue: Callable[[Stream, Any, Any], None], sizes: Any
+    ) -> Launch:
         """Checks the buffers' sizes, orders them on the current stream, fills in `addresses`, and queues the work."""
-        needs = [(i, view.slot, view.bounds()[1] * view.dtype.itemsize) for i, view in enumerate(views) if view]
-        if any(view.bounds()[0] < 0 for view in views if view):
+        present = {role: view for role, view in enumerate(views) if isinstance(view, View)}
+        if any(view.bounds()[0] < 0 for view in present.values()):
             raise DeviceError(f"a view starts before its buffer: {views}")
+        needs = tuple((role, view.slot, view.bounds()[1] * view.dtype.itemsize) for role, view in present.items())
         context, streams, current = self._context, self._streams, driver.cuCtxGetCurrent
         lock, ours = context.lock, context.address
 
-        def run(buffers: Sequence[Buffer]) -> None:
+        def run(buffers: Sequence[Buffer], arguments: tuple[Any, Any]) -> None:
             status, active = current()
             if status or int(active) != ours:
                 if not status and not int(active) and context.ordinal == 0:
@@ -135,7 +158,8 @@ class Launcher:
                     context.call(driver.cuCtxSetCurrent, context.handle)
                 else:
                     with context:
-                        return run(buffers)
+                        return run(buffers, arguments)
+            needs, sizes = arguments
             with lock:
                 stream = streams.current()
                 for i, slot, nbytes in needs:
@@ -145,6 +169,6 @@ class Launcher:
                     if block.stream is not stream:
                         stream.take(block)
                     addresses[i] = block.address
-                queue(stream)
+                queue(stream, sizes, buffers)
 
-        return run
+        return Launch(name, run, (needs, sizes))

@@ -4,40 +4,51 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ...core.dtypes import DType, accumulator
-from ...core.view import View, ceil_div, in_memory_order
-from ...plan.specs import Elementwise, Gather, Gemm, Reorder
-from .kernel import AXES, CODES, Kernel, Source, peel
+from ...core.view import View, ceil_div
+from ...plan.elementwise import in_stages
+from ...plan.products import epilogue as describe_epilogue
+from ...plan.specs import Elementwise, Gather, Gemm, Reorder, Scratch
+from . import expressions
+from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
 
 THREADS = 256
+
+# A thread has about this many bytes of loads in flight, which keeps the memory system busy.
+_BYTES_IN_FLIGHT = 32
+# Below this many runs, a card is kept busier by more threads than by more work for each.
+_MANY_RUNS = 1 << 18
 
 
 def real(views: Sequence[View | None]) -> DType:
     return accumulator(*(view.dtype for view in views if view))
 
 
-def elementwise(spec: Elementwise) -> Iterator[Kernel]:
-    views = [x if isinstance(x, View) else None for x in spec.inputs]
-    constants = {name: x for name, x in zip(("alpha", "beta"), spec.inputs, strict=False) if not isinstance(x, View)}
-    return _kernels("elementwise", [spec.out, *views], {"code": CODES.index(spec.op), **constants})
+def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") -> Iterator[Kernel]:
+    # A number takes a role too.
+    for stage in in_stages(spec, MAX_ROLES, scratch, numbers_count=True):
+        roles: list[Any] = [*stage.outs, *stage.inputs]
+        for views in peel(roles, AXES):
+            cols = views[0].shape[-1]
+            runs = math.prod(views[0].shape[:-1]) * ceil_div(cols, 4)
+            run_bytes = 4 * sum(x.dtype.itemsize for x in stage.inputs if isinstance(x, View))
+            each = 1 if runs < _MANY_RUNS else min(ceil_div(_BYTES_IN_FLIGHT, run_bytes or 8), 4)
+            source = Source.of(
+                "elementwise.cu",
+                max(ROLES, len(roles)),
+                REAL=real(stage.views),
+                THREADS=THREADS,
+                RUNS=each,
+                **expressions.of_formula(stage.formula, stage.inputs, stage.outs),
+            )
+            yield Kernel(name, source, views, ceil_div(runs, THREADS * each), THREADS, {"count": runs})
 
 
-def epilogue(spec: Gemm, sums: View) -> Iterator[Kernel]:
+def epilogue(spec: Gemm, sums: View, scratch: Scratch) -> Iterator[Kernel]:
     """Finishes `spec` from `sums`, which holds a @ b and may be `spec.out` itself."""
-    roles = [spec.out, sums, None, spec.c, spec.residual]
-    merged = iter(in_memory_order([view for view in roles if view]))
-    scalars = {"code": CODES.index(spec.activation), "alpha": spec.alpha, "beta": spec.beta if spec.c else 1.0}
-    return _kernels("epilogue", [view and next(merged) for view in roles], scalars)
-
-
-def _kernels(name: str, roles: Sequence[View | None], scalars: dict[str, float]) -> Iterator[Kernel]:
-    source = Source.of("elementwise.cu", REAL=real(roles), THREADS=THREADS)
-    for views in peel([view and (view.insert_axis(0) if view.ndim == 1 else view) for view in roles], AXES):
-        assert views[0] is not None
-        cols = views[0].shape[-1]
-        runs = views[0].size // cols * ceil_div(cols, 4)
-        yield Kernel(name, source, views, ceil_div(runs, THREADS), THREADS, {"count": runs, **scalars})
+    return elementwise(describe_epilogue(spec, sums), scratch, "epilogue")
 
 
 def reorder(spec: Reorder) -> Iterator[Kernel]:

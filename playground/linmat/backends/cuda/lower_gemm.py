@@ -10,11 +10,13 @@ from ...core.view import View, ceil_div
 from ...plan.products import transposed
 from ...plan.specs import Gemm, Scratch
 from . import blas_plan, tuning
-from .kernel import AXES, CODES, Kernel, Source, peel
+from .expressions import activation
+from .kernel import AXES, Kernel, Source, peel
 from .lower_elementwise import THREADS, real
 from .tuning import MATVEC_ROWS, Matvec, Target, TensorMatvec
 
 _MAX_MATVEC_BATCHES = 65535
+_SHALLOW_ROWS = 8
 
 
 def gemm(spec: Gemm, target: Target, scratch: Scratch) -> Iterator[Kernel | blas_plan.BlasCall]:
@@ -29,9 +31,14 @@ def gemm(spec: Gemm, target: Target, scratch: Scratch) -> Iterator[Kernel | blas
             return small(spec)
         narrow = transposed(spec) if n < m else spec
         # With few columns and a long k, too few blocks would have work. cuBLAS can split k.
-        if _fits_matvec(narrow) and k >= 256 and k <= 32 * max(m, n, 256):
+        if _fits_matvec(narrow) and (k >= 256 or _suits_shallow(narrow)) and k <= 32 * max(m, n, 256):
             return _matvec(narrow, target)
     return blas_plan.steps(spec, scratch)
+
+
+def _suits_shallow(spec: Gemm) -> bool:
+    """Queries against a cache of keys. cuBLASLt would search for an algorithm each time that the cache grows."""
+    return spec.out.shape[-2] <= _SHALLOW_ROWS and spec.a.shape[-1] >= 32
 
 
 def _roles(spec: Gemm) -> list[View | None]:
@@ -39,12 +46,12 @@ def _roles(spec: Gemm) -> list[View | None]:
 
 
 def _scalars(spec: Gemm) -> dict[str, int | float]:
-    return {"depth": spec.a.shape[-1], "alpha": spec.alpha, "beta": spec.beta, "code": CODES.index(spec.activation)}
+    return {"depth": spec.a.shape[-1], "alpha": spec.alpha, "beta": spec.beta}
 
 
 def small(spec: Gemm) -> Iterator[Kernel]:
     """Right for every product, and quick for small ones."""
-    source = Source.of("gemm_small.cu", REAL=real(_roles(spec)), THREADS=THREADS)
+    source = Source.of("gemm_small.cu", REAL=real(_roles(spec)), THREADS=THREADS, **activation(spec.activation))
     for views in peel(_roles(spec), AXES):
         count = math.prod(spec.out.shape[-AXES:])
         yield Kernel("gemm_small", source, views, ceil_div(count, THREADS), THREADS, {"count": count, **_scalars(spec)})
@@ -71,9 +78,11 @@ def _matvec(spec: Gemm, target: Target) -> Iterator[Kernel]:
     rows = next(count for count in MATVEC_ROWS if count >= m)
     tensor_cores = spec.a.dtype.itemsize == 2 and (dtype is not bfloat16 or target.capability >= 80)
     variant = tuning.matvec(rows, dtype, tensor_cores, wide=n * math.prod(batch) >= 64 * target.multiprocessors)
+    if spec.a.shape[-1] < 256:
+        variant = tuning.shallow_matvec(tensor_cores)
     if isinstance(target.forced, Matvec) or (isinstance(target.forced, TensorMatvec) and tensor_cores):
         variant = target.forced
-    shape = {field.upper(): value for field, value in variant._asdict().items()}
+    shape = {field.upper(): value for field, value in variant._asdict().items()} | activation(spec.activation)
     if isinstance(variant, TensorMatvec):
         source = Source.of("matvec_tensor.cu", B_TYPE=dtype, ROWS=max(rows, 8), **shape)
     else:

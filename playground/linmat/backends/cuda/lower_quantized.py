@@ -8,7 +8,8 @@ from ...core.errors import OutOfMemoryError
 from ...core.view import ceil_div
 from ...plan.specs import UNIT, Quantize, QuantizedGemm
 from . import tuning
-from .kernel import CODES, Kernel, Source
+from .expressions import activation
+from .kernel import Kernel, Source
 from .lower_elementwise import THREADS
 from .tuning import Packed, Target
 
@@ -36,6 +37,7 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
     source = Source.of(
         "gemm_quantized.cu",
         BITS=spec.bits,
+        **activation(spec.activation),
         INTEGERS=int(spec.x_scales is not None),
         X_TYPE="u32" if spec.x_scales else spec.x.dtype,
         **{field.upper(): value for field, value in variant._asdict().items()},
@@ -48,7 +50,6 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
         "depth": depth,
         "alpha": 1.0,
         "beta": 1.0,
-        "code": CODES.index(spec.activation),
     }
     blocks = ceil_div(m, variant.rows) * ceil_div(n, variant.warps * variant.width)
     yield Kernel(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...plan.hadamard import unfused
 from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
 from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
 from .blas_plan import BlasCall
@@ -19,8 +20,10 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
             return lower_quantized.quantize(spec)
         case QuantizedGemm():
             return lower_quantized.product(spec, target)
-        case Hadamard() if spec.base is not None:
+        case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
             return lower_base.hadamard(spec, target)
+        case Hadamard() if spec.base is not None:
+            return (work for part in unfused(spec, scratch) for work in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
         case Reorder():
@@ -30,4 +33,4 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
         case Gather():
             return lower_elementwise.gather(spec)
         case Elementwise():
-            return lower_elementwise.elementwise(spec)
+            return lower_elementwise.elementwise(spec, scratch)

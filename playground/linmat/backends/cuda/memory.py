@@ -44,10 +44,9 @@ class Buffer:
     def __del__(self) -> None:
         self.release(self.block)
 
-    def distance(self, other: Buffer) -> int | None:
-        a, b = self.block, other.block
-        apart = a.address + a.nbytes <= b.address + b.start or b.address + b.nbytes <= a.address + a.start
-        return None if apart else a.address - b.address
+    @property
+    def extent(self) -> tuple[int, int]:
+        return self.block.address + self.block.start, self.block.address + self.block.nbytes
 
 
 class Pool:

@@ -114,6 +114,11 @@ def matvec(rows: int, dtype: DType, tensor_cores: bool, wide: bool) -> Matvec | 
     return Matvec(4, 8, 4, 1, 4) if wide else Matvec(8, 8, 4, 1)
 
 
+def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
+    """For depths that one warp covers in a few turns."""
+    return TensorMatvec(1, 2, 2, 16) if tensor_cores else Matvec(1, 8, 4, 2, 16)
+
+
 def fwht(bits: int, dtype: DType) -> Rows:
     """For rows of 2**bits elements."""
     if bits <= 13:

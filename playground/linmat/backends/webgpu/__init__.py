@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from ...core.dtypes import bfloat16, float16, float32
-from ..protocol import Adapter, Backend, without_suspending
+from ..protocol import Adapter, Backend, Progress, Tuned, without_suspending
 from . import tuning
 from .driver import COMPILING, MATRICES, Driver, Found, Limits
 
@@ -77,4 +77,11 @@ def _adapter(found: Found, limits: Limits | None) -> Adapter:
         found.is_software,
         lambda: without_suspending(start(found.open(full), block=True)),
         open_async if found.open_async else None,
+        _tune,
     )
+
+
+async def _tune(backend: Any, steps: Progress, block: bool, forget: bool) -> Tuned:
+    from .tuner import tune
+
+    return await tune(backend, steps, block, forget)

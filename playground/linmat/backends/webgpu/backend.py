@@ -7,17 +7,19 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ...core.dtypes import NDArray
 from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from ..protocol import Launch, Steps, Timer, Tuned
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, pacing, winners
-from .driver import Batch, CompileError, Driver, Handle, Notes
-from .kernel import Kernel, window
+from ...plan.specs import Scratch, Spec
+from ..protocol import Backend, Launch, Step, Timer, run_steps
+from . import splitting, winners
+from .batches import Parameters, grouped
+from .driver import PARAMS_ALIGNMENT, Batch, CompileError, Driver, Handle, Notes
+from .kernel import Kernel, binding_start
+from .lowering import lower
 from .pipelines import Pipelines
 from .pool import Pool, PooledBuffer
 from .target import Target
@@ -34,31 +36,13 @@ _UPLOAD_BYTES_IN_FLIGHT = 128 << 20
 T = TypeVar("T")
 
 
-def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    match spec:
-        case Gemm():
-            return lower_gemm.gemm(spec, target, scratch)
-        case Quantize():
-            return lower_quantized.quantize(spec, target, scratch)
-        case QuantizedGemm():
-            return lower_quantized.product(spec, target, scratch)
-        case Hadamard() if spec.base is not None:
-            return lower_base.hadamard(spec, target)
-        case Hadamard():
-            return lower_fwht.hadamard(spec, target, scratch)
-        case Reorder():
-            return lower_elementwise.reorder(spec, target)
-        case RowOp():
-            return lower_rows.rows(spec, target, scratch)
-        case Gather():
-            return lower_elementwise.gather(spec, target)
-        case Elementwise():
-            return lower_elementwise.elementwise(spec, target)
+Arguments: TypeAlias = tuple[bytes, tuple[int, int], int]
+"""What a dispatch is given with each launch: its parameters, its grid, and about how much work it is."""
+
+Recorded: TypeAlias = tuple[Any, Arguments, tuple[Handle, ...]]
 
 
-class WebGpuBackend:
-    host_memory = False
-
+class WebGpuBackend(Backend):
     def __init__(self, driver: Driver, tuning: Tuning, notes: Notes | None) -> None:
         self.driver = driver
         self.untuned = tuning
@@ -67,17 +51,18 @@ class WebGpuBackend:
         self.pool = Pool(driver, self._flush_if_used)
         self._lock = threading.RLock()
         self._pipelines = Pipelines(driver)
+        self._parameters = Parameters(driver)
         self._batch: Batch = []
         self._work = 0
         self._uploaded = 0
         # While a call is timed, its dispatches are submitted together, unless they would take too long.
         self._stopwatch: Stopwatch | None = None
-        self._recorded: list[tuple[Batch, int]] | None = None
+        self._recorded: list[Recorded] | None = None
         self._flush_loop: asyncio.AbstractEventLoop | None = None
         self._marker = self.pool.take(4)
 
     @property
-    def lost(self) -> bool:
+    def lost(self) -> bool:  # type: ignore[override]
         return self.driver.failure is not None
 
     def can_block(self) -> bool:
@@ -122,9 +107,6 @@ class WebGpuBackend:
             if whole < flat.size:
                 self.driver.write(buffer.handle, offset + whole, np.resize(flat[whole:], 4))
 
-    def freeze(self, buffer: PooledBuffer) -> PooledBuffer:
-        return buffer
-
     def read(self, buffer: PooledBuffer, offset: int, into: NDArray) -> None:
         flat = into.reshape(-1).view(np.uint8)
         with self._lock:
@@ -156,106 +138,129 @@ class WebGpuBackend:
     def synchronize(self) -> None:
         self.read(self._marker, 0, np.empty(4, np.uint8))
 
-    async def synchronize_async(self) -> None:
-        await self.read_async(self._marker, 0, np.empty(4, np.uint8))
-
-    def prepare(self, spec: Spec, scratch: Scratch) -> Launch:
+    def prepare(self, spec: Spec, scratch: Scratch) -> list[Launch]:
         target = self.target
         try:
-            return self._launch(self.plan(spec, target, scratch), target)
+            return self._launches(self.plan(spec, target, scratch), target)
         except CompileError:
             if target.forced is not None or target == target.portable():
                 raise
-        return self._launch(self.plan(spec, target.portable(), scratch), target.portable())
+        return self._launches(self.plan(spec, target.portable(), scratch), target.portable())
 
     def plan(self, spec: Spec, target: Target, scratch: Scratch) -> list[Kernel]:
         """The dispatches of a spec. What can never fit is refused before they are all made, or any is compiled."""
         kernels: list[Kernel] = []
         for kernel in lower(spec, target, scratch):
-            largest = max((size for size in scratch.slots if isinstance(size, int)), default=0)
-            self.pool.require_room(largest, "working memory")
-            kernels += pacing.pieces(replace(kernel, offered=target.features), target)
-            pacing.require_dispatches(len(kernels))
+            for size in scratch.sizes:
+                self.pool.require_room(size, "working memory")
+            kernels += splitting.short_dispatches(replace(kernel, offered=target.features), target)
+            splitting.require_dispatches(len(kernels))
         return kernels
 
-    async def prepare_exactly(self, spec: Spec, target: Target, scratch: Scratch, block: bool) -> Launch:
+    async def prepare_exactly(self, spec: Spec, target: Target, scratch: Scratch, block: bool) -> list[Launch]:
         """`prepare` for another target, with no fallback. A shader that fails spares the device in any browser."""
         kernels = self.plan(spec, target, scratch)
         if not block:
             for kernel in kernels:
                 await self._pipelines.check(kernel)
-        return self._launch(kernels, target)
+        return self._launches(kernels, target)
 
-    async def tune(self, steps: Steps, block: bool, forget: bool) -> Tuned:
-        from .tuner import tune
+    def _launches(self, kernels: list[Kernel], target: Target) -> list[Launch]:
+        return [self._launch(kernel, target) for kernel in kernels]
 
-        return await tune(self, steps, block, forget)
+    def _launch(self, kernel: Kernel, target: Target) -> Launch:
+        grid, limit = kernel.grid(target.limits.grid_width), target.binding_bytes
+        starts = [binding_start(view, limit) for view in kernel.views.values()]
+        params, length = kernel.packed_uniforms(grid[0], starts)
+        with self.alive():
+            windows = [(start, limit) for start in starts]
+            dispatch = self.driver.create_dispatch(self._pipelines.get(kernel), length, windows)
+        slots = [view.slot for view in kernel.views.values()]
+        return Launch(kernel.name, self.runner(dispatch, slots), (params, grid, kernel.work))
 
-    def _launch(self, kernels: list[Kernel], target: Target) -> Launch:
+    @contextlib.contextmanager
+    def alive(self) -> Iterator[None]:
+        """The block has the driver to itself, and is not entered on a lost device."""
         with self._lock:
             self._check()
-            steps = [(self._dispatch(each, target), [view.slot for view in each.views.values()]) for each in kernels]
-        submits = pacing.submits(
-            (([step], kernel.work) for step, kernel in zip(steps, kernels, strict=True)), target.tuning.submit_work
-        )
+            yield
 
-        def run(buffers: Sequence[PooledBuffer]) -> None:
-            for part, work in submits:
-                self._queue([(each, tuple([buffers[slot].handle for slot in slots])) for each, slots in part], work)
+    def runner(self, dispatch: Any, slots: Sequence[int]) -> Callable[[Sequence[PooledBuffer], Arguments], None]:
+        """The `run` of a launch that queues this dispatch, with its windows on the buffers at `slots`."""
 
-        return Launch("+".join(dict.fromkeys(kernel.name for kernel in kernels)), run)
+        def run(buffers: Sequence[PooledBuffer], arguments: Arguments) -> None:
+            handles = tuple([buffers[slot].handle for slot in slots])
+            params, grid, work = arguments
+            with self._lock:
+                if self._recorded is not None:
+                    return self._recorded.append((dispatch, arguments, handles))
+                offset = self._parameters.offsets.get(params)
+                if offset is None:
+                    self._make_room(len(params))
+                    offset = self._parameters.add(params)
+                self._queue([(dispatch, offset, grid, handles)], work)
+
+        return run
+
+    def _make_room(self, nbytes: int) -> None:
+        if not self._parameters.has_room(nbytes):
+            self.flush()
+            self._parameters.start_over()
 
     def _queue(self, batch: Batch, work: int) -> None:
-        with self._lock:
-            if self.driver.failure is not None:
-                self._check()
-            if self._recorded is not None:
-                self._recorded.append((batch, work))
-                return
-            if self._work + work > self.target.tuning.submit_work:
-                self.flush()
-            if not self._batch:
-                self._flush_soon()
-            self._batch += batch
-            self._work += work
-            if (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES) and self._stopwatch is None:
-                self.flush()
+        if self.driver.failure is not None:
+            self._check()
+        if self._work + work > self.target.tuning.submit_work:
+            self.flush()
+        if not self._batch:
+            self._flush_soon()
+        self._batch += batch
+        self._work += work
+        if (self._work >= _BATCH_WORK or len(self._batch) >= _BATCH_DISPATCHES) and self._stopwatch is None:
+            self.flush()
 
-    def fuses_base(self, spec: Hadamard) -> bool:
-        return lower_base.fits(spec, self.target)
-
-    def capture(self, steps: Sequence[tuple[Launch, Sequence[PooledBuffer]]]) -> Launch:
-        recorded: list[tuple[Batch, int]] = []
+    def capture(self, steps: Sequence[Step]) -> Launch:
+        recorded: list[Recorded] = []
         with self._lock:
             try:
                 self._recorded = recorded
-                for launch, buffers in steps:
-                    launch.run(buffers)
+                run_steps(steps)
             finally:
                 self._recorded = None
-        submits = pacing.submits(recorded, self.target.tuning.submit_work)
+        sized = ((each, each[1][2], len(each[1][0])) for each in recorded)
+        groups = grouped(sized, self.target.tuning.submit_work)
+        # Each group as a batch, and the offsets that it was made with.
+        placed: list[tuple[Batch, object]] = [([], None)] * len(groups)
 
-        def run(_: Sequence[PooledBuffer]) -> None:
-            for batch, work in submits:
-                self._queue(batch, work)
+        def run(*_: object) -> None:
+            with self._lock:
+                for i, (group, work) in enumerate(groups):
+                    if placed[i][1] is not self._parameters.offsets:
+                        placed[i] = self._placed(group), self._parameters.offsets
+                    self._queue(placed[i][0], work)
 
         return Launch("batch", run)
 
-    def _dispatch(self, kernel: Kernel, target: Target) -> Any:
-        pipeline = self._pipelines.get(kernel)
-        grid = kernel.grid(target.limits.grid_width)
-        windows = [window(view) for view in kernel.views.values()]
-        return self.driver.create_dispatch(pipeline, kernel.packed_uniforms(grid[0]), windows, grid)
+    def _placed(self, group: Sequence[Recorded]) -> Batch:
+        """Puts the parameters of all these dispatches in the buffer."""
+        blocks = dict.fromkeys(params for _, (params, _, _), _ in group)
+        self._make_room(sum(len(block) + -len(block) % PARAMS_ALIGNMENT for block in blocks))
+        offsets = self._parameters.offsets
+        for block in blocks:
+            if block not in offsets:
+                self._parameters.add(block)
+        return [(dispatch, offsets[params], grid, handles) for dispatch, (params, grid, _), handles in group]
 
     def flush(self) -> None:
         """Submits the open batch."""
         with self._lock:
             if self._batch:
+                self._parameters.send()
                 self.driver.submit(self._batch, self._stopwatch.next_submit() if self._stopwatch else None)
                 self._work = 0
 
     def _flush_if_used(self, handle: Handle) -> None:
-        if any(handle in handles for _, handles in self._batch):
+        if any(handle in handles for *_, handles in self._batch):
             self.flush()
 
     def _flush_soon(self) -> None:

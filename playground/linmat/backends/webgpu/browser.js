@@ -46,6 +46,7 @@
     // Errors arrive after the call that caused them. A read waits for these, so it never returns dropped work's zeros.
     verdicts = new Set();
     unsentBytes = 0;
+    params = null;
     staging = null;
     queries = null;
     failure = null;
@@ -113,10 +114,15 @@
       return this.run(() => this.objects.set(id, this.device.createBuffer({ size, usage })), answer);
     }
 
+    createParams(id, size) {
+      const usage = GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST;
+      this.run(() => this.objects.set(id, (this.params = this.device.createBuffer({ size, usage }))));
+    }
+
     release(id) {
       const object = this.objects.get(id);
       this.objects.delete(id);
-      (object?.params ?? object)?.destroy?.();
+      object?.destroy?.();
     }
 
     write(id, offset, data) {
@@ -137,7 +143,11 @@
       return this.run(() => {
         const types = ["uniform", ...[...access].map((mode) => (mode === "w" ? "storage" : "read-only-storage"))];
         const layout = this.device.createBindGroupLayout({
-          entries: types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } })),
+          entries: types.map((type, binding) => ({
+            binding,
+            visibility: GPUShaderStage.COMPUTE,
+            buffer: { type, hasDynamicOffset: binding === 0 },
+          })),
         });
         const pipeline = this.device.createComputePipeline({
           layout: this.device.createPipelineLayout({ bindGroupLayouts: [layout] }),
@@ -147,16 +157,8 @@
       }, answer, "compiling a shader failed: ");
     }
 
-    createDispatch(id, pipelineId, paramBytes, shapeJson) {
-      this.run(() => {
-        const params = withBytes(paramBytes, (bytes) => {
-          const usage = GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST;
-          const buffer = this.device.createBuffer({ size: bytes.length, usage });
-          this.device.queue.writeBuffer(buffer, 0, bytes);
-          return buffer;
-        });
-        this.objects.set(id, { ...this.objects.get(pipelineId), ...JSON.parse(shapeJson), params });
-      });
+    createDispatch(id, pipelineId, paramsBytes, windowsJson) {
+      this.objects.set(id, { ...this.objects.get(pipelineId), paramsBytes, windows: JSON.parse(windowsJson) });
     }
 
     // From `at` on, `words` holds a dispatch's id and then its buffers' ids. Each leads one level into `bindGroups`.
@@ -166,19 +168,20 @@
       for (let i = at; i < last; i++) level = level.get(words[i]) ?? level.set(words[i], new Map()).get(words[i]);
       let group = level.get(words[last]);
       if (!group) {
-        const resources = dispatch.windows.map(([offset, size], i) => ({
-          buffer: this.objects.get(words[at + i + 1]),
-          offset,
-          size,
-        }));
-        const entries = [{ buffer: dispatch.params }, ...resources].map((resource, binding) => ({ binding, resource }));
+        const resources = dispatch.windows.map(([offset, size], i) => {
+          const buffer = this.objects.get(words[at + i + 1]);
+          return { buffer, offset, size: Math.min(size, buffer.size - offset) };
+        });
+        const params = { buffer: this.params, size: dispatch.paramsBytes };
+        const entries = [params, ...resources].map((resource, binding) => ({ binding, resource }));
         level.set(words[last], (group = this.device.createBindGroup({ layout: dispatch.layout, entries })));
         if (++this.bindGroupsMade % MAX_BIND_GROUPS === 0) this.bindGroups.clear();
       }
       return group;
     }
 
-    // `batch` is 32-bit ids: `length` of them for the dispatches, and then the objects that Python has dropped.
+    // `batch` is 32-bit words: `length` of them for the dispatches, and then the ids that Python has dropped.
+    // A dispatch is the offset of its parameters, its grid's width and height, its id, and its buffers' ids.
     submit(batch, length, timestampsId, timestampsOffset) {
       const words = withBytes(batch, (bytes) => new Uint32Array(bytes.slice().buffer));
       this.run(() => {
@@ -191,11 +194,11 @@
         const pass = encoder.beginComputePass(descriptor);
         let current = null;
         for (let at = 0; at < length; ) {
-          const dispatch = this.objects.get(words[at]);
+          const dispatch = this.objects.get(words[at + 3]);
           if (dispatch.pipeline !== current) pass.setPipeline((current = dispatch.pipeline));
-          pass.setBindGroup(0, this.bindGroup(dispatch, words, at));
-          pass.dispatchWorkgroups(dispatch.grid[0], dispatch.grid[1]);
-          at += 1 + dispatch.windows.length;
+          pass.setBindGroup(0, this.bindGroup(dispatch, words, at + 3), words, at, 1);
+          pass.dispatchWorkgroups(words[at + 1], words[at + 2]);
+          at += 4 + dispatch.windows.length;
         }
         pass.end();
         const stamps = this.objects.get(timestampsId);

@@ -17,7 +17,7 @@ from ...core.dtypes import NDArray
 from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import CANNOT_BLOCK
 from ..sizes import size_class
-from .driver import LIMIT_NAMES, Batch, CompileError, Driver, Found, Limits, Stamps, word_range
+from .driver import LIMIT_NAMES, PARAMS_BYTES, Batch, CompileError, Driver, Found, Handle, Limits, Stamps, word_range
 
 # Allocations from this size on wait for the browser's answer, so that running out of memory spares the other arrays.
 _CHECKED_ALLOCATION = 16 << 20
@@ -118,12 +118,14 @@ class BrowserDriver:
         self._js: Any = None
         self._ids = itertools.count(1)
         self._dropped: list[int] = []
+        self.params: Handle = next(self._ids)
 
     async def open(self, full: bool) -> None:
         try:
             self._js = await _helper().open(full, ",".join(LIMIT_NAMES), create_once_callable(self._fail))
         except JsException as error:
             raise DeviceError(f"the browser could not open its GPU: {error}") from error
+        self._js.createParams(self.params, PARAMS_BYTES)
         self.limits = Limits(*(int(getattr(self._js.device.limits, name)) for name in LIMIT_NAMES))
         self.features = frozenset(self._js.features().split() if full else [])
         self.tick_ns = 1.0 if self._js.device.features.has("timestamp-query") else None
@@ -161,18 +163,15 @@ class BrowserDriver:
     async def check_shader(self, source: str, written: Sequence[bool]) -> str:
         return str(await self._compile(source, written, True)[1])
 
-    def create_dispatch(
-        self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]
-    ) -> _Object:
+    def create_dispatch(self, pipeline: Any, params_bytes: int, windows: Sequence[tuple[int, int]]) -> _Object:
         dispatch = _Object(next(self._ids), self._dropped)
-        self._js.createDispatch(dispatch.id, pipeline.id, params, json.dumps({"windows": windows, "grid": grid}))
+        self._js.createDispatch(dispatch.id, pipeline.id, params_bytes, json.dumps(windows))
         return dispatch
 
     def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
         ids: list[Any] = []
-        for dispatch, buffers in batch:
-            ids.append(dispatch.id)
-            ids += buffers
+        for dispatch, offset, grid, buffers in batch:
+            ids += (offset, *grid, dispatch.id, *buffers)
         length = len(ids)
         while self._dropped:
             ids.append(self._dropped.pop())

@@ -11,7 +11,6 @@ from ...core.view import View
 from ...plan.wgsl import Shader
 from ..protocol import Launch
 from .backend import WebGpuBackend
-from .pool import PooledBuffer
 
 # The largest offset alignment that a device may ask for.
 _ALIGNMENT = 256
@@ -35,15 +34,14 @@ class Pipeline:
         self._shader = shader
         room = backend.driver.limits.workgroup_bytes
         try:
-            with backend._lock:
-                backend._check()
+            with backend.alive():
                 written = [each.written for each in shader.arrays]
                 self._pipeline = backend.driver.create_pipeline(shader.code(room), written)
         except DeviceLostError:
             raise
         except DeviceError as error:
             raise shader.error(str(error), room) from None
-        self._dispatch = lru_cache(_KEPT_DISPATCHES)(self._create_dispatch)
+        self._runner = lru_cache(_KEPT_DISPATCHES)(self._create_runner)
 
     def binds(self, view: View) -> bool:
         """Whether a binding can be exactly this view, so that the shader sees its length and none of its neighbours."""
@@ -65,16 +63,12 @@ class Pipeline:
 
     def launch(self, views: Sequence[View], params: bytes, grid: tuple[int, int]) -> Launch:
         windows = tuple((view.offset * view.dtype.itemsize, view.nbytes) for view in views)
-        dispatch, work = self._dispatch(params, windows, grid), _WORK_PER_GROUP * grid[0] * grid[1]
-
-        def run(buffers: Sequence[PooledBuffer]) -> None:
-            self.backend._queue([(dispatch, tuple(buffer.handle for buffer in buffers))], work)
-
-        return Launch(self._shader.source.name, run)
-
-    def _create_dispatch(self, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]) -> Any:
         # A uniform binding cannot be empty, and its size is rounded to 16 bytes.
         padded = params + bytes(16 - len(params) % 16)
-        with self.backend._lock:
-            self.backend._check()
-            return self.backend.driver.create_dispatch(self._pipeline, padded, windows, grid)
+        work = _WORK_PER_GROUP * grid[0] * grid[1]
+        return Launch(self._shader.source.name, self._runner(len(padded), windows), (padded, grid, work))
+
+    def _create_runner(self, params_bytes: int, windows: Sequence[tuple[int, int]]) -> Any:
+        with self.backend.alive():
+            dispatch = self.backend.driver.create_dispatch(self._pipeline, params_bytes, windows)
+        return self.backend.runner(dispatch, range(len(windows)))

@@ -12,8 +12,13 @@ from ...core.errors import DeviceError
 Handle: TypeAlias = Hashable
 """A driver's own name for a GPU buffer."""
 
-Batch: TypeAlias = list[tuple[Any, tuple[Handle, ...]]]
-"""Dispatches in order, each with a buffer for each of its windows."""
+Batch: TypeAlias = list[tuple[Any, int, tuple[int, int], tuple[Handle, ...]]]
+"""Dispatches in order, each with the offset of its parameters, its grid, and a buffer for each of its windows."""
+
+PARAMS_BYTES = 1 << 20
+"""The size of `Driver.params`."""
+PARAMS_ALIGNMENT = 256
+"""The largest offset alignment that a device may ask for."""
 
 Stamps: TypeAlias = tuple[Handle, int]
 """The buffer and offset that get the start and end of a submit, as two uint64."""
@@ -58,6 +63,8 @@ class Driver(Protocol):
     """One GPUDevice. Only one thread at a time calls it, and its errors are linmat's own."""
 
     limits: Limits
+    params: Handle
+    """The uniform buffer in which every dispatch finds its parameters."""
     tick_ns: float | None
     """The unit of its timestamps, or None if it has none."""
     features: frozenset[str]
@@ -81,10 +88,11 @@ class Driver(Protocol):
     async def check_shader(self, source: str, written: Sequence[bool]) -> str:
         """Why `create_pipeline` would fail, or "". It spares the device even in a browser that cannot block."""
 
-    def create_dispatch(
-        self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]
-    ) -> Any:
-        """All of a dispatch but its buffers. A window is a binding's (offset, size). Freed when dropped."""
+    def create_dispatch(self, pipeline: Any, params_bytes: int, windows: Sequence[tuple[int, int]]) -> Any:
+        """What a dispatch keeps from call to call. Freed when dropped.
+
+        A window is a binding's offset and size. It ends sooner if its buffer does.
+        """
 
     def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
         """Empties `batch` in the same step as it hands the work over, so that Ctrl-C neither loses nor repeats any."""

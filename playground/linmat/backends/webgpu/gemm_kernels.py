@@ -10,6 +10,7 @@ from ...core.dtypes import float32
 from ...core.view import View, ceil_div
 from ...plan.products import views_of
 from ...plan.specs import Gemm, Scratch
+from .expressions import activation
 from .kernel import Kernel
 from .variants import SHADERS, Direct, Matrices, Matvec, Product, Small, Tile, needs
 
@@ -50,7 +51,7 @@ def kernels(spec: Gemm, variant: Product, splits: int, scratch: Scratch) -> Iter
     """With several `splits`, stretches of the depths are multiplied side by side, and a second kernel adds them up."""
     *batch, m, n = spec.out.shape
     k, step = spec.a.shape[-1], reach(variant, m)[1]
-    stretch = ceil_div(k, splits * step) * step
+    stretch = k if splits == 1 else ceil_div(k, splits * step) * step
     if stretch >= k or isinstance(variant, Small | Direct):
         yield _multiply(spec, variant, k)
         return
@@ -68,9 +69,9 @@ def _multiply(spec: Gemm, variant: Product, stretch: int) -> Kernel:
     height, step, width = reach(variant, m)
     along = {"a": along_k(spec.a, -1, -2), "b": along_k(spec.b, -2, -1)}
     run_axes = {**dict.fromkeys(views, -1), "a": -1 if along["a"] else -2, "b": -2 if along["b"] else -1}
-    constants: dict[str, Any] = {"ACTIVATION": spec.activation, "ALONG_K": along}
+    constants: dict[str, Any] = {**activation(spec.activation), "ALONG_K": along}
     constants.update((field.upper(), value) for field, value in variant._asdict().items())
-    splits, groups = ceil_div(k, stretch) if k else 1, tile_count(variant, spec.out.shape)
+    splits, groups = ceil_div(k, stretch) if stretch < k else 1, tile_count(variant, spec.out.shape)
     params: dict[str, int | float] = {"m": m, "n": n, "k": k, "alpha": spec.alpha, "beta": spec.beta}
     params.update(tiles_down=ceil_div(m, height), tiles_across=ceil_div(n, width))
     wide: list[str] = []
@@ -115,7 +116,7 @@ def _combine(spec: Gemm, parts: View, splits: int) -> Kernel:
     m, n = spec.out.shape[-2:]
     views = {"parts": parts, **{name: view for name, view in views_of(spec).items() if name not in ("a", "b")}}
     runs, lanes = spec.out.size // n * ceil_div(n, 4), 1 if splits <= 8 else 8
-    constants = {"ACTIVATION": spec.activation, "THREADS": _COMBINE_THREADS, "LANES": lanes}
+    constants = {**activation(spec.activation), "THREADS": _COMBINE_THREADS, "LANES": lanes}
     params = {"m": m, "n": n, "alpha": spec.alpha, "beta": spec.beta}
     params.update(splits=splits, runs=runs, runs_per_row=ceil_div(n, 4))
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]

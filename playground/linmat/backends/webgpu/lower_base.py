@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 
 from ...core.view import ceil_div
-from ...plan.hadamard import views_of
+from ...plan.hadamard import views_of, with_views
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
 from ...plan.specs import Hadamard
+from . import splitting
 from .kernel import Kernel
-from .lower_fwht import narrow
-from .target import Target, halves
+from .target import Target
 
 
 def fits(spec: Hadamard, target: Target) -> bool:
@@ -27,14 +27,14 @@ def fits(spec: Hadamard, target: Target) -> bool:
 
 
 def hadamard(spec: Hadamard, target: Target) -> Iterator[Kernel]:
+    views = views_of(spec)
+    for part in splitting.parts(views, splitting.leading(views), target):
+        yield _kernel(with_views(spec, part.views), target)
+
+
+def _kernel(spec: Hadamard, target: Target) -> Kernel:
     assert spec.base is not None
     views = views_of(spec)
-    if oversize := target.oversize(views.items()):
-        view = views[oversize[0]]
-        axis = max(range(view.ndim - 1), key=lambda axis: (view.shape[axis] - 1) * abs(view.strides[axis]))
-        for part in halves(view.shape[axis]):
-            yield from hadamard(narrow(spec, axis, part), target)
-        return
     order, rows = spec.base.order, math.prod(spec.out.shape[:-1])
     run = spec.out.shape[-1] // order
     threads, bits = max(run // 4, target.tuning.base_threads), run_rounds(run.bit_length() - 1)
@@ -52,4 +52,4 @@ def hadamard(spec: Hadamard, target: Target) -> Iterator[Kernel]:
     }
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
     params, groups = {"rows": rows, "scale": spec.scale}, ceil_div(rows, 4 * threads // run)
-    yield Kernel("fwht_base", "fwht_base.wgsl", constants, views, ["point"], vectors, params, groups)
+    return Kernel("fwht_base", "fwht_base.wgsl", constants, views, ["point"], vectors, params, groups)

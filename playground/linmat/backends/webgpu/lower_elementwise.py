@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
-from ...plan.specs import Elementwise, Gather, Reorder
+from ...plan.elementwise import in_stages
+from ...plan.specs import Elementwise, Gather, Reorder, Scratch
+from . import expressions, splitting
 from .kernel import Kernel
-from .target import Target, halves
+from .target import Target
+
+MAX_BINDINGS = 8
+"""The storage buffers that every device lets a shader have."""
 
 _THREADS = 128
 
@@ -18,59 +22,45 @@ _THREADS = 128
 _LONG_ROW = 1 << 16
 
 
-def elementwise(spec: Elementwise, target: Target) -> Iterator[Kernel]:
-    inputs = {f"x{i}": x for i, x in enumerate(spec.inputs)}
-    views = {"out": spec.out, **{name: x for name, x in inputs.items() if isinstance(x, View)}}
-    cols = spec.out.shape[-1]
-    if oversize := target.oversize(views.items()):
-        axis = oversize[1]
-        parts = halves(spec.out.shape[axis])
-    elif spec.out.ndim == 1 and cols > _LONG_ROW and cols % 4:
-        axis, parts = 0, ((0, cols - cols % 4), (cols - cols % 4, cols % 4))
-    else:
-        views = {name: view.insert_axis(0) if view.ndim == 1 else view for name, view in views.items()}
-        scalars = {name: x for name, x in inputs.items() if not isinstance(x, View)}
-        vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
-        yield _by_runs("elementwise", {"OP": spec.op, "INPUTS": list(inputs)}, views, vectors, scalars)
+def elementwise(spec: Elementwise, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    for stage in in_stages(spec, MAX_BINDINGS, scratch):
+        constants, views, numbers = expressions.of_formula(stage.formula, stage.inputs, stage.outs)
+        for part in splitting.parts(views, splitting.along(views, range(views["out"].ndim)), target):
+            for rows in _as_rows(part.views):
+                vectors = [name for name, view in rows.items() if view.has_runs(-1, 4)]
+                yield _by_runs("elementwise", constants, rows, vectors, numbers)
+
+
+def _as_rows(views: dict[str, View]) -> Iterator[dict[str, View]]:
+    """With a leading axis, and a single long row cut before its odd end."""
+    if views["out"].ndim > 1:
+        yield views
         return
-    for part in parts:
-        narrowed = tuple(x.narrow(axis, *part) if isinstance(x, View) else x for x in spec.inputs)
-        yield from elementwise(Elementwise(spec.op, narrowed, spec.out.narrow(axis, *part)), target)
+    cols = views["out"].shape[0]
+    stretches = [(0, cols - cols % 4), (cols - cols % 4, cols % 4)] if cols > _LONG_ROW and cols % 4 else [(0, cols)]
+    for stretch in stretches:
+        yield {name: view.narrow(0, *stretch).insert_axis(0) for name, view in views.items()}
 
 
 def reorder(spec: Reorder, target: Target) -> Iterator[Kernel]:
-    views = {"out": spec.out, "x": spec.x}
-    rows, n = spec.x.shape
-    if not target.oversize(views.items()):
-        yield _by_runs("reorder", {"ORDER": spec.order}, views, ["out"] if spec.out.has_runs(-1, 4) else [], {})
-    elif rows > 1:
-        for part in halves(rows):
-            yield from reorder(replace(spec, x=spec.x.narrow(0, *part), out=spec.out.narrow(0, *part)), target)
-    else:
-        raise OutOfMemoryError(
-            f'order="{spec.order}" needs a row of {n:,} float32 values in one binding, and this device\'s limit is '
-            f'{target.binding_bytes:,} bytes. Use order="natural" or device="cpu".'
-        )
+    whole = {"out": spec.out, "x": spec.x}
+    for views, _, too_wide in splitting.parts(whole, splitting.leading(whole), target):
+        if too_wide:
+            raise OutOfMemoryError(
+                f'order="{spec.order}" needs a row of {spec.x.shape[1]:,} float32 values in one binding, and this '
+                f'device\'s limit is {target.binding_bytes:,} bytes. Use order="natural" or device="cpu".'
+            )
+        yield _by_runs("reorder", {"ORDER": spec.order}, views, ["out"] if views["out"].has_runs(-1, 4) else [], {})
 
 
-def gather(spec: Gather, target: Target, first_row: int = 0) -> Iterator[Kernel]:
-    views = {"out": spec.out, "x": spec.x, "ids": spec.ids}
+def gather(spec: Gather, target: Target) -> Iterator[Kernel]:
+    whole = {"out": spec.out, "x": spec.x, "ids": spec.ids}
     table = "out" if spec.scatter else "x"
-    oversize = target.oversize(views.items())
-    if oversize is None:
+    cuts = [{table: -2}, *splitting.along(whole, [*range(spec.out.ndim - 2), -1])]
+    for views, (first_row, *_), _ in splitting.parts(whole, cuts, target):
         vectors = [name for name in ("out", "x") if views[name].has_runs(-1, 4)]
         scalars = {"first_row": first_row, "rows": views[table].shape[-2]}
         yield _by_runs("gather", {"TABLE": table}, views, vectors, scalars, ["row", "col"])
-        return
-    name, axis = oversize
-    by_rows = axis == spec.out.ndim - 2
-    for start, length in halves(views[name].shape[axis]):
-        parts = {
-            key: view.narrow(axis, start, length) if key == name or not by_rows else view for key, view in views.items()
-        }
-        yield from gather(
-            Gather(parts["x"], parts["ids"], parts["out"], spec.scatter), target, first_row + by_rows * start
-        )
 
 
 def _by_runs(

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ...core.dtypes import float32
 from ...core.view import View, ceil_div
-from ...plan.elementwise import elementwise as describe
-from ...plan.hadamard import map_views, simplify, two_passes, views_of
+from ...plan.elementwise import apply, copy
+from ...plan.hadamard import map_views, simplify, two_passes, views_of, with_views
 from ...plan.specs import Hadamard, Scratch
+from . import splitting
 from .kernel import Kernel
 from .lower_elementwise import elementwise
-from .target import Target, halves
+from .target import Target
 from .variants import Radix
 
 _MAX_TILE_BITS = 13
@@ -35,47 +36,44 @@ class Round(NamedTuple):
 
 
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    out = spec.out
-    bits = out.shape[-1].bit_length() - 1
+    views = views_of(spec)
+    bits = spec.out.shape[-1].bit_length() - 1
     tile_bits = min((target.limits.workgroup_bytes // 2).bit_length() - 1, _MAX_TILE_BITS)
     room = tile_bits - min(_column_bits(spec), _COLUMN_BITS)
-    oversize = target.oversize(views_of(spec).items())
-    widest = max(range(out.ndim - 1), key=lambda axis: out.shape[axis])
-    scratch_fits = 4 * out.size <= target.binding_bytes or out.shape[widest] == 1
-
-    cut: int | None = None
     if bits > room:
-        if out.dtype is float32 or scratch_fits:
-            # Contiguous rows give the first pass all that it can take. Strided passes share their bits evenly.
-            first = room if room == tile_bits else ceil_div(bits, ceil_div(bits, room))
-            for part in two_passes(spec, 1 << first, scratch):
-                yield from hadamard(part, target, scratch)
-        else:
-            cut = widest
-    elif oversize is None:
+        # Contiguous rows give the first pass all that it can take. Strided passes share their bits evenly.
+        first = room if room == tile_bits else ceil_div(bits, ceil_div(bits, room))
+        for rows in [spec] if spec.out.dtype is float32 else _within_scratch(spec, target):
+            for each in two_passes(rows, 1 << first, scratch):
+                yield from hadamard(each, target, scratch)
+    elif all(splitting.fits(view, target) for view in views.values()):
         yield _kernel(spec, target, tile_bits)
-    elif oversize[1] < out.ndim - 1:
-        cut = oversize[1]
-    elif scratch_fits:
-        yield from _through_scratch(spec, target, scratch)
     else:
-        cut = widest
-    if cut is not None:
-        for half in halves(out.shape[cut]):
-            yield from hadamard(narrow(spec, cut, half), target, scratch)
+        for part in splitting.parts(views, splitting.leading(views), target):
+            rows = with_views(spec, part.views)
+            if part.too_wide:
+                for each in _within_scratch(rows, target):
+                    yield from _through_scratch(each, target, scratch)
+            else:
+                yield from hadamard(rows, target, scratch)
 
 
-def narrow(spec: Hadamard, axis: int, part: tuple[int, int]) -> Hadamard:
-    return simplify(map_views(spec, lambda view: view.narrow(axis, *part)))
+def _within_scratch(spec: Hadamard, target: Target) -> Iterator[Hadamard]:
+    """The work in parts whose float32 copies each fit a binding, or are of one row."""
+    out, views = spec.out, views_of(spec)
+    widest = max(range(out.ndim - 1), key=lambda axis: out.shape[axis])
+    if 4 * out.size <= target.binding_bytes or out.shape[widest] == 1:
+        yield spec
+        return
+    for half in splitting.halves(views, dict.fromkeys(views, widest)):
+        yield from _within_scratch(with_views(spec, half), target)
 
 
 def _through_scratch(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     """For rows whose own points lie too far apart for one binding. A copy can be cut anywhere."""
 
     def move(source: View, signs: View | None, to: View) -> Iterator[Kernel]:
-        return elementwise(
-            describe("multiply", [source, signs], to) if signs else describe("copy", [source], to), target
-        )
+        return elementwise(apply("multiply", [source, signs], to) if signs else copy(source, to), target, scratch)
 
     with scratch.borrow(float32, spec.out.shape) as dense:
         yield from move(spec.x, spec.signs_before, dense)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,12 @@ from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
 from ...plan.elementwise import copy
 from ...plan.specs import UNIT, Quantize, QuantizedGemm, Scratch
+from . import splitting
 from .driver import INTEGER_DOT
+from .expressions import activation
 from .kernel import Kernel
 from .lower_elementwise import elementwise
-from .target import Target, halves
+from .target import Target
 
 # For a target with `capped_loops`. A turn takes 128 or 1,024 inputs.
 _MAX_GROUP = 8_000_000
@@ -28,42 +30,35 @@ def _require_length(what: str, length: int, most: int, target: Target) -> None:
         )
 
 
-def _cut(
-    lower: Callable[[Any, Target, Scratch], Iterator[Kernel]],
+def _in_parts(
     spec: Any,
-    oversize: tuple[str, int],
+    views: dict[str, View],
+    cuts: list[splitting.Cut],
     target: Target,
     scratch: Scratch,
-) -> Iterator[Kernel]:
-    """Lowers a spec in two parts, by rows of x or by columns of the result, or with its x made dense."""
-    name, axis = oversize
-    if name == "x" and axis == 1 and not spec.x.is_dense:
-        with scratch.borrow(spec.x.dtype, spec.x.shape) as dense:
-            yield from elementwise(copy(spec.x, dense), target)
-            yield from lower(replace(spec, x=dense), target, scratch)
-        return
-    results = ("out", "bias", "residual")
-    if isinstance(spec, Quantize):
-        axes = dict.fromkeys(("x", "codes", "scales"), 0)
-    elif name in ("codes", "scales") or (name in results and axis == 1):
-        axes = {"codes": 0, "scales": 0, **dict.fromkeys(results, 1)}
-    else:
-        axes = dict.fromkeys(("x", "x_scales", *results), 0)
-    length = getattr(spec, name).shape[axes[name]]
-    if length == 1:
-        raise OutOfMemoryError(
-            f"one row of a quantised layer is past the binding limit of {target.binding_bytes:,} bytes."
-        )
-    for part in halves(length):
-        views = {field: view.narrow(along, *part) for field, along in axes.items() if (view := getattr(spec, field))}
-        yield from lower(replace(spec, **views), target, scratch)
+) -> Iterator[Any]:
+    """Specs of the same kind whose views fit their bindings, and between them any kernels that make x dense."""
+    for part, _, too_wide in splitting.parts(views, cuts, target):
+        if too_wide is None:
+            yield replace(spec, **part)
+        elif too_wide == "x" and not part["x"].is_dense:
+            with scratch.borrow(part["x"].dtype, part["x"].shape) as dense:
+                yield from elementwise(copy(part["x"], dense), target, scratch)
+                yield from _in_parts(spec, {**part, "x": dense}, cuts, target, scratch)
+        else:
+            raise OutOfMemoryError(
+                f"one row of a quantised layer is past the binding limit of {target.binding_bytes:,} bytes."
+            )
 
 
 def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     _require_length("inputs to one scale", spec.group, _MAX_GROUP, target)
-    if oversize := target.oversize([("x", spec.x), ("codes", spec.codes), ("scales", spec.scales)]):
-        yield from _cut(quantize, spec, oversize, target, scratch)
-        return
+    views = {"x": spec.x, "codes": spec.codes, "scales": spec.scales}
+    for part in _in_parts(spec, views, splitting.leading(views), target, scratch):
+        yield from [part] if isinstance(part, Kernel) else _quantize(part)
+
+
+def _quantize(spec: Quantize) -> Iterator[Kernel]:
     params = {
         "k": spec.x.shape[1],
         "group_size": spec.group,
@@ -77,17 +72,25 @@ def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kerne
 
 def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     _require_length("inputs", spec.codes.shape[1] // spec.bits * UNIT, _MAX_INPUTS, target)
+    results = ("out", "bias", "residual")
+    rows = dict.fromkeys(("x", "x_scales", *results), 0)
+    cols = {"codes": 0, "scales": 0, **dict.fromkeys(results, 1)}
+    for part in _in_parts(spec, _views_of(spec), [rows, cols], target, scratch):
+        yield part if isinstance(part, Kernel) else _product(part, target)
+
+
+def _views_of(spec: QuantizedGemm) -> dict[str, View]:
     names = ("out", "x", "codes", "scales", "x_scales", "bias", "residual")
-    present: dict[str, View] = {name: view for name in names if (view := getattr(spec, name))}
-    if oversize := target.oversize(present.items()):
-        yield from _cut(product, spec, oversize, target, scratch)
-        return
-    views = {"c" if name == "bias" else name: view.insert_axis(0) for name, view in present.items()}
+    return {name: view for name in names if (view := getattr(spec, name))}
+
+
+def _product(spec: QuantizedGemm, target: Target) -> Kernel:
+    views = {"c" if name == "bias" else name: view.insert_axis(0) for name, view in _views_of(spec).items()}
     (m, n), units = spec.out.shape, spec.codes.shape[1] // spec.bits
     threads = target.tuning.quantized_threads
     rows, unroll = (1, target.tuning.quantized_unroll) if m == 1 else (4, 1)
     constants = {
-        "ACTIVATION": spec.activation,
+        **activation(spec.activation),
         "BITS": spec.bits,
         "THREADS": threads,
         "ROWS": rows,
@@ -100,6 +103,6 @@ def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[K
     }
     vectors = [name for name, view in views.items() if "scales" not in name and view.has_runs(-1, 4)]
     groups, flops = ceil_div(m, rows) * ceil_div(n, threads // 8), 2 * m * n * units * UNIT
-    yield Kernel(
+    return Kernel(
         "gemm_quantized", "gemm_quantized.wgsl", constants, views, ["row", "col"], vectors, params, groups, flops
     )

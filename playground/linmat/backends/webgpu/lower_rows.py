@@ -10,12 +10,14 @@ from typing import Any
 
 from ...core.dtypes import float32
 from ...core.view import View, ceil_div
+from ...plan import symbols
 from ...plan.elementwise import copy
 from ...plan.rows import views_of
 from ...plan.specs import RowOp, Scratch
+from . import splitting
 from .kernel import Kernel, window
 from .lower_elementwise import elementwise
-from .target import Target, halves
+from .target import Target
 
 _THREADS = 256
 # The threads that share a row, for rows up to each length. Longer rows get the whole workgroup.
@@ -75,28 +77,26 @@ def _through_dense_copy(spec: RowOp, name: str, target: Target, scratch: Scratch
     source = view if name in ("x", "out") else view.permute([-1])
     with scratch.borrow(view.dtype, source.shape) as dense:
         if name != "out":
-            yield from elementwise(copy(source, dense), target)
+            yield from elementwise(copy(source, dense), target, scratch)
         change: dict[str, Any] = {name: dense.broadcast(view.shape)}
         yield from rows(replace(spec, **change), target, scratch)
         if name == "out":
-            yield from elementwise(copy(dense, view), target)
+            yield from elementwise(copy(dense, view), target, scratch)
 
 
 def _kernels(
     spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int, target: Target
 ) -> Iterator[Kernel]:
-    if oversize := target.oversize(views.items()):
-        view = views[oversize[0]]
-        axis = max(range(view.ndim - 1), key=lambda axis: (view.shape[axis] - 1) * abs(view.strides[axis]))
-        for part in halves(view.shape[axis]):
-            narrowed = {name: each.narrow(axis, *part) for name, each in views.items()}
-            yield from _kernels(spec, passes, narrowed, stretches, target)
-        return
+    for part in splitting.parts(views, splitting.leading(views), target):
+        yield _kernel(spec, passes, part.views, stretches)
+
+
+def _kernel(spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int) -> Kernel:
     cols = views["x"].shape[-1]
-    count = views["x"].size // cols
+    count = math.prod(views["x"].shape[:-1])
     lanes = next((lanes for longest, lanes in _LANES if cols <= longest and stretches == 1), _THREADS)
     constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "PASSES": passes}
-    params = {"rows": count, "cols": cols, "length": float(spec.x.shape[-1]), "stretches": stretches}
-    params.update(root_eps=math.sqrt(spec.eps), nan=_QUIET_NAN)
+    params = {"rows": count, "cols": cols, "length": 1.0 * spec.x.shape[-1], "stretches": stretches}
+    params.update(root_eps=symbols.apply(math.sqrt, spec.eps), nan=_QUIET_NAN)
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
-    yield Kernel(spec.op, "rows.wgsl", constants, views, ["col"], vectors, params, ceil_div(count * lanes, _THREADS))
+    return Kernel(spec.op, "rows.wgsl", constants, views, ["col"], vectors, params, ceil_div(count * lanes, _THREADS))

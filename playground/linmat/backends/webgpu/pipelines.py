@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .driver import CompileError, Driver
-from .kernel import Kernel
+from .kernel import Kernel, is_written
 
 _MAX_PIPELINES = 512
 
@@ -48,4 +48,4 @@ def _key(kernel: Kernel) -> str:
 
 
 def _written(kernel: Kernel) -> list[bool]:
-    return [name == "out" for name in kernel.views]
+    return list(map(is_written, kernel.views))

@@ -21,8 +21,9 @@ class PooledBuffer:
         self.size = size
         self._returned = returned
 
-    def distance(self, other: PooledBuffer) -> int | None:
-        return 0 if self is other else None
+    @property
+    def extent(self) -> tuple[int, int]:
+        return id(self), id(self) + 1
 
     def __del__(self) -> None:
         # A finaliser runs in any thread, at any point, so it only leaves a note.

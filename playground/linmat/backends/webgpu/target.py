@@ -1,13 +1,10 @@
-"""`Target`: what lowering a spec to kernels needs to know, and the cutting that its limits call for."""
+"""`Target`: what lowering a spec to kernels needs to know."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...core.view import View
 from .driver import Limits
-from .kernel import window
 from .tuning import PORTABLE, Tuning
 from .variants import Variant, needs, workgroup_bytes
 
@@ -36,17 +33,3 @@ class Target(NamedTuple):
     def portable(self) -> Target:
         """The same limits, with the kernels that every device should compile."""
         return self._replace(tuning=PORTABLE, features=frozenset())
-
-    def oversize(self, views: Iterable[tuple[str, View]]) -> tuple[str, int] | None:
-        """The name of the first view that no binding can hold, and the axis along which it reaches furthest."""
-        for name, view in views:
-            if window(view)[1] > self.binding_bytes:
-                return name, max(range(view.ndim), key=lambda axis: (view.shape[axis] - 1) * abs(view.strides[axis]))
-        return None
-
-
-def halves(length: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Two (start, length) parts of an axis. The cut falls on a tile or vector boundary where there is room."""
-    unit = 128 if length >= 1024 else 4 if length >= 8 else 1
-    cut = length // 2 // unit * unit
-    return (0, cut), (cut, length - cut)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,12 @@ from ...core.dtypes import DType, NDArray, as_dtype
 from ...core.errors import DeviceError, DeviceLostError
 from ...core.view import View
 from ...plan.specs import Gemm, Hadamard, Scratch, Spec
-from ..protocol import Launch
+from ..protocol import Step, run_steps
+from .backend import WebGpuBackend
 from .driver import MATRICES
+from .pool import PooledBuffer
 from .target import Target
 from .tuning import FLAT_MATRICES
-
-if TYPE_CHECKING:
-    from .backend import WebGpuBackend
-    from .pool import PooledBuffer
 
 # Inputs repeat with this prime period, so that no two rows are alike, and yet they are quick to make.
 _PERIOD = 65521
@@ -97,35 +95,35 @@ class Trial:
             await self._backend.read_async(buffer, offset, into)
         return into
 
-    async def check(self, target: Target) -> tuple[Launch, list[PooledBuffer]]:
-        """The launch and its buffers. One that does not compile, or answers wrongly, raises `DeviceError`."""
+    async def check(self, target: Target) -> list[Step]:
+        """The launches with their buffers. One that does not compile, or answers wrongly, raises `DeviceError`."""
         backend, out = self._backend, self._out
         scratch = Scratch(len(self._buffers))
-        launch = await backend.prepare_exactly(self._spec, target, scratch, self._block)
-        buffers = [*self._buffers, *(backend.allocate(size) for size in scratch.slots if isinstance(size, int))]
+        launches = await backend.prepare_exactly(self._spec, target, scratch, self._block)
+        buffers = [*self._buffers, *map(backend.allocate, scratch.sizes)]
+        steps: list[Step] = [(launch, buffers) for launch in launches]
         # The row is spoilt first, so that a variant cannot pass on the answer of the one before.
         row = np.full(out.shape[-1], np.nan, out.dtype.storage)
         backend.write(buffers[out.slot], row, out.nbytes - row.nbytes)
-        launch.run(buffers)
+        run_steps(steps)
         await self._read(buffers[out.slot], out.nbytes - row.nbytes, row)
         error = np.linalg.norm(row[self._columns] - self._expected) / np.linalg.norm(self._expected)
         if not error <= _tolerance(out.dtype):
-            raise DeviceError(f"{launch.kernel} gave a wrong answer on this device, off by {error:.1e}.")
-        return launch, buffers
+            raise DeviceError(f"{launches[0].kernel} gave a wrong answer on this device, off by {error:.1e}.")
+        return steps
 
     async def seconds(self, target: Target, duration: float) -> float:
         """The time of one checked call, from runs of about `duration`."""
-        launch, buffers = await self.check(target)
+        steps = await self.check(target)
         # Replays keep Python's own time out of it.
-        replay = self._backend.capture([(launch, buffers)] * _REPLAYED)
+        replay = self._backend.capture(steps * _REPLAYED)
 
         async def run(calls: int) -> float:
             start = time.perf_counter()
             for _ in range(calls // _REPLAYED):
-                replay.run(())
-            for _ in range(calls % _REPLAYED):
-                launch.run(buffers)
-            await self._read(buffers[self._out.slot], 0, np.empty(4, np.uint8))
+                replay.run((), None)
+            run_steps(steps * (calls % _REPLAYED))
+            await self._read(self._buffers[self._out.slot], 0, np.empty(4, np.uint8))
             return time.perf_counter() - start
 
         # The wait itself takes up to a millisecond, or far longer in Firefox, so it is measured and taken off.

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
-from ..protocol import Choice, Steps, Tuned
+from ..protocol import Choice, Progress, Tuned
 from . import winners
+from .backend import WebGpuBackend
 from .target import Target
 from .trials import Problem, Trial
 from .tuning import CANDIDATES
 from .variants import Variant
-
-if TYPE_CHECKING:
-    from .backend import WebGpuBackend
 
 _RUN_SECONDS = 0.04
 # A default gives way only to a candidate that is faster by more than the noise.
@@ -49,7 +47,7 @@ CONTESTS = {
 }
 
 
-async def tune(backend: WebGpuBackend, steps: Steps, block: bool, forget: bool) -> Tuned:
+async def tune(backend: WebGpuBackend, steps: Progress, block: bool, forget: bool) -> Tuned:
     target = backend.target._replace(tuning=backend.untuned)
     fields = [] if forget else [field for field in CONTESTS if any(map(target.offers, CANDIDATES[field]))]
     results = {field: await _race(backend, target, field, block) for field in steps(fields)}

@@ -14,7 +14,19 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 from ...core.dtypes import NDArray
 from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..sizes import size_class
-from .driver import COMPILING, F16, INTEGER_DOT, LIMIT_NAMES, SUBGROUPS, Batch, CompileError, Limits, Stamps, word_range
+from .driver import (
+    COMPILING,
+    F16,
+    INTEGER_DOT,
+    LIMIT_NAMES,
+    PARAMS_BYTES,
+    SUBGROUPS,
+    Batch,
+    CompileError,
+    Limits,
+    Stamps,
+    word_range,
+)
 
 _USAGE = wgpu.BufferUsage
 _FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
@@ -26,9 +38,8 @@ class _Dispatch(NamedTuple):
     serial: int
     pipeline: Any
     layout: Any
-    params: Any
+    params_bytes: int
     windows: Sequence[tuple[int, int]]
-    grid: tuple[int, int]
 
 
 class WgpuDriver:
@@ -53,6 +64,8 @@ class WgpuDriver:
         self._serials = itertools.count()
         self._bind_groups: dict[tuple[int, tuple[Any, ...]], Any] = {}
         self._staging: list[Any] = []
+        with self._errors("opening the device"):
+            self.params = self._device.create_buffer(size=PARAMS_BYTES, usage=_USAGE.UNIFORM | _USAGE.COPY_DST)
 
     def _timestamp_period(self) -> float | None:
         # wgpu-py has no wrapper for this, and the ticks mean nothing without it.
@@ -102,7 +115,11 @@ class WgpuDriver:
     def create_pipeline(self, source: str, written: Sequence[bool]) -> Any:
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in written)]
         entries = [
-            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            {
+                "binding": i,
+                "visibility": wgpu.ShaderStage.COMPUTE,
+                "buffer": {"type": kind, "has_dynamic_offset": i == 0},
+            }
             for i, kind in enumerate(kinds)
         ]
         # Browsers require this directive, and wgpu refuses it.
@@ -122,21 +139,19 @@ class WgpuDriver:
             return str(error)
         return ""
 
-    def create_dispatch(
-        self, pipeline: Any, params: bytes, windows: Sequence[tuple[int, int]], grid: tuple[int, int]
-    ) -> _Dispatch:
-        with self._errors("preparing a dispatch"):
-            uniforms = self._device.create_buffer(size=len(params), usage=_USAGE.UNIFORM | _USAGE.COPY_DST)
-            self._queue.write_buffer(uniforms, 0, params)
-        return _Dispatch(next(self._serials), pipeline[0], pipeline[1], uniforms, windows, grid)
+    def create_dispatch(self, pipeline: Any, params_bytes: int, windows: Sequence[tuple[int, int]]) -> _Dispatch:
+        return _Dispatch(next(self._serials), pipeline[0], pipeline[1], params_bytes, windows)
 
     def _bind_group(self, dispatch: _Dispatch, buffers: tuple[Any, ...]) -> Any:
         key = (dispatch.serial, buffers)
         group = self._bind_groups.get(key)
         if group is None:
-            bound = [(dispatch.params, (0, dispatch.params.size)), *zip(buffers, dispatch.windows, strict=True)]
+            bound = [(self.params, (0, dispatch.params_bytes)), *zip(buffers, dispatch.windows, strict=True)]
             entries = [
-                {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+                {
+                    "binding": i,
+                    "resource": {"buffer": buffer, "offset": offset, "size": min(size, buffer.size - offset)},
+                }
                 for i, (buffer, (offset, size)) in enumerate(bound)
             ]
             if len(self._bind_groups) >= _MAX_BIND_GROUPS:
@@ -152,13 +167,7 @@ class WgpuDriver:
                 writes = {"query_set": self._queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
             encoder = self._device.create_command_encoder()
             compute = encoder.begin_compute_pass(timestamp_writes=writes)
-            current = None
-            for dispatch, buffers in batch:
-                if dispatch.pipeline is not current:
-                    current = dispatch.pipeline
-                    compute.set_pipeline(current)
-                compute.set_bind_group(0, self._bind_group(dispatch, buffers))
-                compute.dispatch_workgroups(*dispatch.grid)
+            self._encode(compute._internal, batch)
             compute.end()
             if timestamps is not None:
                 encoder.resolve_query_set(self._queries, 0, 2, *timestamps)
@@ -167,6 +176,17 @@ class WgpuDriver:
             # Ctrl-C can stop wgpu's own wrapper before or after it submits, and nothing would tell which.
             del batch[:]
             lib.wgpuQueueSubmit(self._queue._internal, 1, handles)
+
+    def _encode(self, compute: Any, batch: Batch) -> None:
+        """wgpu's wrappers take several times as long as these calls. Any error shows when the pass ends."""
+        current, offsets = None, ffi.new("uint32_t[1]")
+        groups = [self._bind_group(dispatch, buffers) for dispatch, _, _, buffers in batch]
+        for (dispatch, offsets[0], (width, height), _), group in zip(batch, groups, strict=True):
+            if dispatch.pipeline is not current:
+                current = dispatch.pipeline
+                lib.wgpuComputePassEncoderSetPipeline(compute, current._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group._internal, 1, offsets)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(compute, width, height, 1)
 
     def _start(self, buffer: Any, offset: int, nbytes: int) -> tuple[Any, Any]:
         start, size = word_range(offset, nbytes)

@@ -1,14 +1,13 @@
-"""The activations on NumPy arrays of float32 or float64."""
+"""The NumPy forms of the scalar functions that NumPy lacks, on float32 or float64."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from ...core.dtypes import NDArray
+from .dtypes import NDArray
 
 # erfc underflows in float64 soon after this.
 _LARGEST = 26.0
@@ -27,8 +26,8 @@ def erfc_series(itemsize: int) -> tuple[tuple[float, ...], float, float]:
     return tuple(map(float, series.coef)), float(shift), float(stretch)
 
 
-def _gelu(x: NDArray) -> NDArray:
-    # NumPy has no erf. The tail is computed by itself, so that small results keep their digits.
+def normal_cdf(x: NDArray) -> NDArray:
+    # The tail is computed by itself, so that small results keep their digits.
     coefficients, shift, stretch = erfc_series(x.itemsize)
     z = np.abs(x) * math.sqrt(0.5)
     t = 2 / (2 + np.minimum(z, _LARGEST))
@@ -37,17 +36,14 @@ def _gelu(x: NDArray) -> NDArray:
     for coefficient in coefficients[:0:-1]:
         current, previous = 2 * u * current - previous + coefficient, current
     tail = 0.5 * t * (u * current - previous + coefficients[0]) * np.exp(-z * z)
-    return np.asarray(x * np.where(x < 0, tail, 1 - tail))
+    return np.asarray(np.where(x < 0, tail, 1 - tail))
 
 
-def _gated(x: NDArray, gate: NDArray) -> NDArray:
+def gated(x: NDArray, gate: NDArray) -> NDArray:
+    """x times the logistic function of `gate`."""
     return np.asarray(x / (1 + np.exp(-gate)))
 
 
-ACTIVATIONS: dict[str, Callable[[NDArray], NDArray]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": _gelu,
-    # (1 + tanh(u)) / 2 is the logistic function of 2u.
-    "gelu_tanh": lambda x: _gated(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
-    "silu": lambda x: _gated(x, x),
-}
+def truncated(x: NDArray) -> NDArray:
+    """As int32, the way that the GPUs convert: toward zero, to the nearest end of the range, and NaN to 0."""
+    return np.asarray(np.nan_to_num(np.asarray(x, np.float64)).clip(-(2.0**31), 2.0**31 - 1), np.int32)

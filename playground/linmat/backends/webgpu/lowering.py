@@ -1,0 +1,35 @@
+"""From any spec to the kernels that do it. Pure: no device is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...plan.hadamard import unfused
+from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
+from .kernel import Kernel
+from .target import Target
+
+
+def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    match spec:
+        case Gemm():
+            return lower_gemm.gemm(spec, target, scratch)
+        case Quantize():
+            return lower_quantized.quantize(spec, target, scratch)
+        case QuantizedGemm():
+            return lower_quantized.product(spec, target, scratch)
+        case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
+            return lower_base.hadamard(spec, target)
+        case Hadamard() if spec.base is not None:
+            return (kernel for part in unfused(spec, scratch) for kernel in lower(part, target, scratch))
+        case Hadamard():
+            return lower_fwht.hadamard(spec, target, scratch)
+        case Reorder():
+            return lower_elementwise.reorder(spec, target)
+        case RowOp():
+            return lower_rows.rows(spec, target, scratch)
+        case Gather():
+            return lower_elementwise.gather(spec, target)
+        case Elementwise():
+            return lower_elementwise.elementwise(spec, target, scratch)
