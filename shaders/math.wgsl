@@ -17,6 +17,11 @@ fn ordered(x: f32, y: f32) -> bool {
   return max(magnitude(x), magnitude(y)) <= INFINITY_BITS;
 }
 
+// `result`, unless x or y is NaN.
+fn with_nan_of(x: f32, y: f32, result: f32) -> f32 {
+  return bitcast<f32>(select(max(magnitude(x), magnitude(y)), bitcast<u32>(result), ordered(x, y)));
+}
+
 fn flip_sign(x: f32) -> f32 {
   return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u);
 }

@@ -87,7 +87,7 @@ def test_a_child_forked_while_other_threads_record_and_replay_works():
         step = lm.capture(lambda x: x + 1, x)
         def stay(*_):
             inside.release(), leave.wait()
-        blocked = lm.capture(lambda x: lm.recording.current().guards.append(stay), x)
+        blocked = lm.capture(lambda x: lm.engine.recording.current().guards.append(stay), x)
         for target in (lambda: blocked(x), lambda: lm.capture(lambda x: stay(), x)):
             threading.Thread(target=target).start()
             inside.acquire()

@@ -79,7 +79,8 @@ def test_repeated_rows_and_columns_are_multiplied_once():
     scratch = Scratch(3)
     call, epilogue = blas_plan.steps(Gemm(a, b, View.dense(float32, (1, 500, 600), 2)), scratch)
     assert (call.spec.a.shape, call.spec.b.shape, scratch.slots) == ((1, 1, 8), (1, 8, 1), [4])
-    assert (epilogue.views[1].size, epilogue.views[1].bounds()) == (500 * 600, (0, 1))
+    sums = epilogue.views[2]
+    assert (sums.size, sums.bounds()) == (500 * 600, (0, 1))
 
 
 def test_alignment_counts_offsets_lines_and_batches():

@@ -79,6 +79,12 @@ _ROWS = (
     Scalar("divide", "`x1 / x2`, in floats.", np.divide, "x / y", "x / y", arity=2),
     Scalar("negative", "`-x`.", np.negative,
            "flip_sign(x)", "-x", ("-x", "int(-u32(x))"), booleans=None, ulps=0),
+    Scalar("maximum", "The larger of `x1` and `x2`, or NaN if either is.", np.maximum,
+           "with_nan_of(x, y, max(x, y))", "x > y || x != x ? x : y", ("max(x, y)", "max(x, y)"),
+           arity=2, booleans=bool_, ulps=0),
+    Scalar("minimum", "The smaller of `x1` and `x2`, or NaN if either is.", np.minimum,
+           "with_nan_of(x, y, min(x, y))", "x < y || x != x ? x : y", ("min(x, y)", "min(x, y)"),
+           arity=2, booleans=bool_, ulps=0),
     Scalar("exp", "e to the power of `x`.", np.exp, "exponential(x)", "exp(x)"),
 
     Scalar("less", "`x1 < x2`.", np.less,
