@@ -93,7 +93,8 @@ class View(NamedTuple):
         return self.permute([*range(axis), *range(axis + 1, self.ndim), axis])
 
     def swap_last(self) -> View:
-        return self.move_last(-2)
+        dtype, shape, strides, offset, slot = self
+        return View(dtype, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]), offset, slot)
 
     def narrow(self, axis: int, start: int, length: int) -> View:
         shape = list(self.shape)
@@ -143,34 +144,41 @@ class View(NamedTuple):
 
     def subscript(self, key: Any) -> View:
         """NumPy's basic indexing: integers, slices, None and one Ellipsis."""
+        dtype, shape, strides, offset, slot = self
         items = key if isinstance(key, tuple) else (key,)
-        used = sum(item is not None and item is not Ellipsis for item in items)
-        if used > self.ndim or sum(item is Ellipsis for item in items) > 1:
-            raise IndexingError(f"index {key!r} has too many parts for shape {self.shape}.")
-        axes: list[tuple[int, int]] = []
-        remaining = list(zip(self.shape, self.strides, strict=True))
-        offset = self.offset
+        used = len([item for item in items if item is not None and item is not Ellipsis])
+        if used > len(shape) or (used < len(items) and sum(item is Ellipsis for item in items) > 1):
+            raise IndexingError(f"index {key!r} has too many parts for shape {shape}.")
+        lengths: list[int] = []
+        steps: list[int] = []
+        axis = 0
         for item in items:
             if item is None:
-                axes.append((1, 0))
+                lengths.append(1)
+                steps.append(0)
             elif item is Ellipsis:
-                axes += [remaining.pop(0) for _ in range(self.ndim - used)]
+                end = axis + len(shape) - used
+                lengths += shape[axis:end]
+                steps += strides[axis:end]
+                axis = end
             else:
-                n, step = remaining.pop(0)
-                chosen = _select(item, n)
+                chosen, step = _select(item, shape[axis]), strides[axis]
                 if isinstance(chosen, range):
-                    axes.append((len(chosen), step * chosen.step if len(chosen) > 1 else step))
+                    lengths.append(len(chosen))
+                    steps.append(step * chosen.step if len(chosen) > 1 else step)
                     chosen = chosen.start if chosen else 0
                 offset += chosen * step
-        axes += remaining
-        return self._replace(shape=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes), offset=offset)
+                axis += 1
+        return View(dtype, (*lengths, *shape[axis:]), (*steps, *strides[axis:]), offset, slot)
 
 
 def _select(item: Any, n: int) -> int | range:
     try:
+        if type(item) is slice or type(item) is int:
+            return range(n)[item]
         if isinstance(item, bool) or getattr(item, "ndim", 0) > 0 or "bool" in str(getattr(item, "dtype", "")):
             raise TypeError
-        return range(n)[item] if isinstance(item, slice) else range(n)[operator.index(item)]
+        return range(n)[operator.index(item)]
     except IndexError:
         raise IndexingError(f"index {item} is out of range for an axis of length {n}.") from None
     except (TypeError, ValueError):

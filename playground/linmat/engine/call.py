@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Buffer
+from ..backends.protocol import Backend, Buffer
 from ..core import ram
 from ..core.dtypes import DType, NDArray, as_dtype, bfloat16, to_numpy
 from ..core.errors import ArgumentError, DeviceError
@@ -57,30 +57,51 @@ def call(
     else:
         target, out_key, aliases = _describe_out(op, out, operands, buffers)
         to_host = type(out) is not Array
-        home = home if to_host else _joined(op, home, target)
-    plan = _find_plan(op, tuple(keys), out_key, out_dtype, device, home, aliases)
+        if not to_host and (home is None or home.backend is not target.backend):
+            home = _joined(op, home, target)
+    place, is_chosen = (home.device, True) if home is not None and device is None else _place(op, device, home)
+    if out_dtype is not None and type(out_dtype) is not DType:
+        out_dtype = as_dtype(out_dtype, exact=True)
+    key = op, tuple(keys), out_key, out_dtype, place, is_chosen, aliases
+    plan = plan_for(*key)
+    if plan.backend.lost or (home is not None and home.backend is not plan.backend):
+        plan = _after_a_loss(key, home)
+    place, backend, result, nbytes, staged, writes_out, launches, scratch, further_results = plan
     if make_out is not None and out is None:
-        return call(op, operands, make_out(plan.result), out_dtype, device, None, report)
+        return call(op, operands, make_out(result), out_dtype, device, None, report)
 
     record = recording.current() if recording.active else None
     as_torch = not plain and any(map(host.is_torch, operands if like is None else [operands[like]]))
-    if to_host and (record or not plan.backend.host_memory or plan.result.dtype is bfloat16):
+    if to_host and (record or not backend.host_memory or result.dtype is bfloat16):
         _require_host_answer(op, plan, as_numpy=out is None and not as_torch)
     if record:
         _watch(record, op, operands, buffers)
-    if plan.staged:
+    if staged:
         _stage(plan, buffers)
-    buffer = _launch(op, plan, buffers, out, target, record, report)
+    buffer = backend.allocate(nbytes) if not writes_out else host.span(target) if to_host else target.buffer
+    buffers.append(buffer)
+    if scratch:
+        buffers += [backend.allocate(x) if type(x) is int else x for x in scratch]
+    if type(out) is Array:
+        target.mirror = target.checked = None
+    elif target is not out:
+        host.note_write(out)
 
-    if plan.writes_out:
+    if record or report or profiling.active:
+        _launch_observed(op, plan, buffers, target, record, report)
+    else:
+        for _, run, arguments in launches:
+            run(buffers, arguments)
+
+    if writes_out:
         answer = out
     elif to_host:
-        answer = _on_host(plan, plan.result, buffer, out, target, as_torch)
+        answer = _on_host(backend, result, buffer, out, target, as_torch)
     else:
-        answer = Array(Storage(plan.device, plan.backend, buffer, plan.nbytes), plan.result)
+        answer = Array(Storage(place, backend, buffer, nbytes), result)
         if record:
             record.made.add(answer._storage)
-    return (answer, *_further_results(plan, buffers, to_host, as_torch)) if plan.further_results else answer
+    return (answer, *_further_results(plan, buffers, to_host, as_torch)) if further_results else answer
 
 
 def _describe(op: Operation, operands: Sequence[Any]) -> tuple[list[Any], list[Any], Storage | None, bool]:
@@ -144,26 +165,25 @@ def _require_same(op: Operation, first: Device, second: Device) -> None:
 
 def _describe_out(op: Operation, out: Any, operands: Sequence[Any], buffers: Sequence[Any]) -> tuple[Any, Any, Aliases]:
     """The storage or the NumPy array behind `out`, its key, and the operands that overlap it."""
-    target: Any
-    key: Any
     if type(out) is Array:
-        target, key, readonly = out._storage, out._view, out._storage.readonly
+        storage = out._storage
+        if storage.readonly:
+            raise ArgumentError(f"{op.name}: out is read-only.")
+        return storage, out._view, _aliases_in_storage(storage, operands, buffers)
+    key: Any
+    if type(out) is _ndarray and out.dtype.kind == "f":
+        target, key = out, (out.dtype, out.shape, out.strides, out.flags.aligned)
+    elif isinstance(out, _ndarray) or host.is_torch(out):
+        target, key = host.coerce(out, f"{op.name}: out")
     else:
-        if type(out) is _ndarray and out.dtype.kind == "f":
-            target, key = out, (out.dtype, out.shape, out.strides, out.flags.aligned)
-        elif isinstance(out, _ndarray) or host.is_torch(out):
-            target, key = host.coerce(out, f"{op.name}: out")
-        else:
-            raise ArgumentError(f"{op.name}: out must be an Array or a NumPy array, not {type(out).__name__}.")
-        readonly = not target.flags.writeable
-    if readonly:
+        raise ArgumentError(f"{op.name}: out must be an Array or a NumPy array, not {type(out).__name__}.")
+    if not target.flags.writeable:
         raise ArgumentError(f"{op.name}: out is read-only.")
-    if type(out) is Array and not target.backend.host_memory:
-        return target, key, _aliases_on_gpu(target, operands)
-    return target, key, _aliases_on_host(target.buffer if type(out) is Array else target, buffers)
+    return target, key, _aliases_on_host(target, buffers)
 
 
-def _aliases_on_gpu(out: Storage, operands: Sequence[Any]) -> Aliases:
+def _aliases_in_storage(out: Storage, operands: Sequence[Any], buffers: Sequence[Any]) -> Aliases:
+    """Memory that was never shared with another library has just one storage."""
     aliases: Aliases = ()
     for slot, x in enumerate(operands):
         if type(x) is Array:
@@ -172,6 +192,8 @@ def _aliases_on_gpu(out: Storage, operands: Sequence[Any]) -> Aliases:
                 aliases += ((slot, True),)
             elif (storage.shared or out.shared) and overlap(storage.extent, out.extent):
                 aliases += ((slot, storage.extent[0] == out.extent[0]),)
+        elif out.shared and out.backend.host_memory:
+            return _aliases_on_host(out.buffer, buffers)
     return aliases
 
 
@@ -185,37 +207,23 @@ def _aliases_on_host(out: NDArray, buffers: Sequence[Any]) -> Aliases:
     return aliases
 
 
-def _find_plan(
-    op: Operation,
-    keys: tuple[Any, ...],
-    out_key: Any,
-    out_dtype: Any,
-    device: DeviceLike,
-    home: Storage | None,
-    aliases: Aliases,
-) -> Plan:
-    """The plan for the device of the `Array`s, else the one that was chosen, else the best one."""
-    place: Device | None
-    if home is None:
-        place = chosen(device)
-    else:
-        place = home.device
-        if device is not None:
-            _require_same(op, resolve(device), place)
-    is_chosen = place is not None
-    if place is None:
-        place = best()
-        if place.kind != "cpu" and not place.backend.can_block():
-            place = resolve("cpu")
-    if out_dtype is not None and type(out_dtype) is not DType:
-        out_dtype = as_dtype(out_dtype, exact=True)
-    plan = plan_for(op, keys, out_key, out_dtype, place, is_chosen, aliases)
-    if plan.backend.lost or (home is not None and home.backend is not plan.backend):
+def _place(op: Operation, device: DeviceLike, home: Storage | None) -> tuple[Device, bool]:
+    """The device of the `Array`s, else the one that was chosen, else the best one. And whether somebody chose."""
+    place = chosen(device)
+    if place is not None:
         if home is not None:
-            require_alive(home)
-        plan_cache.clear()
-        plan = plan_for(op, keys, out_key, out_dtype, place, is_chosen, aliases)
-    return plan
+            _require_same(op, place, home.device)
+        return place, True
+    place = best()
+    return place if place.kind == "cpu" or place.backend.can_block() else resolve("cpu"), False
+
+
+def _after_a_loss(key: plan_cache.Key, home: Storage | None) -> Plan:
+    """The plan was for a device that was lost, or the `Array`s were."""
+    if home is not None:
+        require_alive(home)
+    plan_cache.clear()
+    return plan_for(*key)
 
 
 def _require_host_answer(op: Operation, plan: Plan, as_numpy: bool) -> None:
@@ -242,51 +250,27 @@ def _stage(plan: Plan, buffers: list[Any]) -> None:
             buffers[slot] = packed if backend.host_memory else upload(backend, packed)
 
 
-def _launch(
-    op: Operation,
-    plan: Plan,
-    buffers: list[Any],
-    out: Any,
-    target: Any,
-    record: recording.Recording | None,
-    report: Report | None,
-) -> Buffer:
-    """Adds the result's buffer and the scratch ones to `buffers`, and runs or records the work. Gives the first."""
-    backend = plan.backend
-    if not plan.writes_out:
-        buffer = backend.allocate(plan.nbytes)
-    else:
-        buffer = target.buffer if type(out) is Array else host.span(target)
-    buffers.append(buffer)
-    if plan.scratch:
-        buffers += [backend.allocate(x) if type(x) is int else x for x in plan.scratch]
-    if type(out) is Array:
-        target.forget()
-    elif target is not out:
-        host.note_write(out)
-
-    if not (record or report or profiling.active):
-        for _, run, arguments in plan.launches:
-            run(buffers, arguments)
-        return buffer
+def _launch_observed(
+    op: Operation, plan: Plan, buffers: list[Any], target: Any, record: recording.Recording | None, report: Report | None
+) -> None:
+    """Records the work, or runs it under a clock."""
     steps = [(launch, buffers) for launch in plan.launches]
     if report:
         report.placement = plan.device.name
     if record:
-        record.add(backend, steps, [] if out is None else [target])
+        record.add(plan.backend, steps, [] if target is None else [target])
     else:
-        profiling.run(op.name, plan.device, backend, steps, report)
-    return buffer
+        profiling.run(op.name, plan.device, plan.backend, steps, report)
 
 
-def _on_host(plan: Plan, result: View, buffer: Buffer, out: Any, target: Any, as_torch: bool) -> Any:
+def _on_host(backend: Backend, result: View, buffer: Buffer, out: Any, target: Any, as_torch: bool) -> Any:
     """A result that lies in a dense buffer, in `out` or as NumPy or PyTorch."""
     dtype = result.dtype
-    if plan.backend.host_memory:
+    if backend.host_memory:
         bits = _ndarray(result.shape, dtype.storage, buffer)
     else:
         bits = ram.empty(result.shape, dtype.storage)
-        download(plan.backend, buffer, 0, bits)
+        download(backend, buffer, 0, bits)
     if out is not None:
         target[...] = bits
         return out
@@ -298,7 +282,7 @@ def _on_host(plan: Plan, result: View, buffer: Buffer, out: Any, target: Any, as
 def _further_results(plan: Plan, buffers: Sequence[Buffer], to_host: bool, as_torch: bool) -> list[Any]:
     views = plan.further_results
     if to_host:
-        return [_on_host(plan, view, buffers[view.slot], None, None, as_torch) for view in views]
+        return [_on_host(plan.backend, view, buffers[view.slot], None, None, as_torch) for view in views]
     storages = [Storage(plan.device, plan.backend, buffers[view.slot], view.nbytes) for view in views]
     if record := recording.current():
         record.made.update(storages)

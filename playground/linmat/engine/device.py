@@ -44,8 +44,9 @@ class Device:
         self.is_software = adapter.is_software
         self._adapter = adapter
         self._backend: Backend | None = None
-        # Bytes by id of storage. Dictionary updates are atomic, so a finaliser needs no lock.
-        self._live: dict[int, int] = {}
+        # The bytes of each storage, by a weak reference whose callback is `pop`. That runs no Python, so it needs no
+        # lock, and cannot swallow a Ctrl-C.
+        self._live: dict[object, int] = {}
 
     @property
     def backend(self) -> Backend:

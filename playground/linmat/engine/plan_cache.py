@@ -50,7 +50,7 @@ _families: dict[str, tuple[_Family, ...]] = {}
 """By the operation's name, the newest first."""
 
 
-@lru_cache(maxsize=_MAX_PLANS, typed=True)
+@lru_cache(maxsize=_MAX_PLANS)
 def plan_for(*key: Any) -> Plan:
     matched = []
     for family in _families.get(key[0].name, ()):

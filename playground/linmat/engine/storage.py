@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TypeAlias
+from weakref import ref
 
 import numpy as np
 
@@ -54,7 +55,8 @@ class Storage:
         """The last check that the values passed, so that it need not read them again."""
         self.shared = False
         """Whether the values may change with no call of ours, or belong to another storage too."""
-        device._live[id(self)] = nbytes
+        live = device._live
+        live[ref(self, live.pop)] = nbytes
 
     def forget(self) -> None:
         """Notes that the values are being written."""
@@ -71,9 +73,6 @@ class Storage:
         except AttributeError:
             self._extent: Extent = extent_of(self.buffer)
             return self._extent
-
-    def __del__(self) -> None:
-        self.device._live.pop(id(self), None)
 
 
 def require_alive(storage: Storage) -> None:
