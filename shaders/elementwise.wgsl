@@ -10,13 +10,6 @@
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
 #include "run.wgsl"
 
-#for value, name in INPUTS
-#if name in OPERANDS
-  let ${value} = ${name}_load(at.${name} + col * p.${name}_col, p.${name}_col, last);
-#else
-  let ${value} = vec4(${name});
-#end
-#end
 #include "steps.wgsl"
 #for name, value in OUTPUTS
   ${name}_store(at.${name} + col * p.${name}_col, p.${name}_col, last, ${value});

@@ -10,7 +10,7 @@
 #let run_type = "vec4f" if "float" in operand.dtype else "vec4i"
 #let per_word, ones = 32 // element_bits, f"{(1 << element_bits) - 1:#x}u"
 // Several threads may write the parts of one word. With shader-f16, halves are elements of their own; else it takes atomics.
-#let atomic = element_bits < 32 and operand.written and not operand.vector and not operand.f16
+#let atomic = operand.atomic or (element_bits < 32 and operand.written and not operand.vector and not operand.f16)
 #let word = {8: "u32", 16: "vec4u" if operand.wide else "vec2u", 32: "vec4u"}[element_bits]
 #let word = word if operand.vector else "f16" if operand.f16 else "atomic<u32>" if atomic else "u32"
 

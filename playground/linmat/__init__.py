@@ -28,11 +28,13 @@ from .engine.device import (
     synchronize,
     synchronize_async,
 )
+from .engine.downloads import no_downloads
 from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
 from .ops.creation import asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
+from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
@@ -113,6 +115,7 @@ __all__ = [
     "empty",
     "empty_cache",
     "from_dlpack",
+    "fuse",
     "fwht",
     "gemm",
     "get_num_threads",
@@ -125,6 +128,7 @@ __all__ = [
     "load_safetensors",
     "matmul",
     "memory_in_use",
+    "no_downloads",
     "profile",
     "rms_norm",
     "save_safetensors",

@@ -69,6 +69,19 @@ def scatter(device, rng):
         assert_exact(executor.one_hot(np.arange(520)), table)
 
 
+def repeated_scatter(device, rng):
+    table, ids, values = integers(rng, 17000), rng.integers(0, 17000, 17000), integers(rng, 17000)
+    resident = lm.asarray(table, device=device)
+    resident[lm.asarray(ids, "int32", device)] = table[ids] = values
+    assert_exact(resident, table)
+
+
+def fused(device, rng):
+    x = integers(rng, 523, 128)
+    centred = lm.fuse(lambda x: x - x.sum(-1, keepdims=True))
+    assert_exact(centred(lm.asarray(x, device=device)), centred.__wrapped__(x))
+
+
 def softmax(device, rng):
     chosen = rng.random((523, 128)).argsort(1) < 4
     y = lm.softmax(np.where(chosen, 0, -np.inf).astype(np.float32), device=device)
@@ -97,6 +110,8 @@ CASES = {
     "elementwise": (add, {}),
     "gather": (take, {}),
     "gather, scattering": (scatter, {}),
+    "claim": (repeated_scatter, {}),
+    "row_formula": (fused, {}),
     "rows": (softmax, {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),

@@ -16,7 +16,9 @@ from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.elementwise import Expression, copy
-from linmat.plan.specs import Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.fusion import Fused, Node
+from linmat.plan.gather import Put, Take
+from linmat.plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -25,6 +27,9 @@ from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
 NARROW = (float32, float16, bfloat16)
+# (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
+_NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
+SHARES = Fused("shares", 1, tuple(Node(*node) for node in _NODES), (4,))
 
 
 def every_function(view, integer):
@@ -40,7 +45,12 @@ def specs():
     for dtype in (float32, float64):
         square = dense(dtype, (1, 4, 4))
         yield from (Gemm(square, square, square), copy(square, square))
-        yield Gather(square, square.narrow(1, 0, 1)._replace(dtype=int32), square.narrow(1, 0, 1))
+        yield from Take("take").specs([square, dense(int32, (1,))], square, Scratch(3))
+        yield from Put("put", (1, 4, 4), 1, wraps=True, distinct=False).specs(
+            [square, dense(int32, (4,))], square, Scratch(3)
+        )
+        for n in (4, 100, 5000):
+            yield from SHARES.specs([dense(dtype, (2, n))], dense(dtype, (2, n)), Scratch(2))
         yield from (RowOp("softmax", dense(dtype, (2, n)), dense(dtype, (2, n))) for n in (4, 4096))
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)

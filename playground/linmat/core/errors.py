@@ -17,6 +17,10 @@ class IndexingError(ArgumentError, IndexError):
     """An index is out of range, or is not a basic one."""
 
 
+class FuseError(ArgumentError):
+    """A function given to `fuse` does something that one kernel cannot."""
+
+
 class DTypeError(LinmatError, TypeError):
     """A dtype is unknown, unfit for the operation, or missing on the device."""
 

@@ -81,6 +81,8 @@ class Signature(NamedTuple):
     """Whether it computes with int32 and bool too. If not, such host data becomes floats, and `Array`s are refused."""
     needs_integers: bool = False
     """Whether lists of integers stay integers even with no int32 beside them."""
+    keeps_out: bool = False
+    """Whether it writes only a part of `out`, and leaves the rest as it is."""
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from ..core import options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
-from . import hooks, recording
+from . import downloads, hooks, recording
 from .device import Device, resolve
 from .storage import Storage, download, download_async, require_alive, require_blocking, upload
 
@@ -104,14 +104,17 @@ class Array:
         return self.copy().reshape(sizes) if view is None else Array(self._storage, view)
 
     def __getitem__(self, key: Any) -> Array:
+        if methods.holds_indices(key):
+            return methods.take_at(self, key)
         part = Array(self._storage, self._view.subscript(key))
         # As in NumPy, one element is a copy, or `a[0], a[1] = a[1], a[0]` would lose a value.
         single = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
         return part.copy() if single else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = Array(self._storage, self._view.subscript(key))
-        methods.assign(target, value)
+        if methods.holds_indices(key):
+            return methods.put_at(self, key, value)
+        methods.assign(Array(self._storage, self._view.subscript(key)), value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -299,7 +302,8 @@ class Array:
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
-        if self.size > _SHOWN or not self._storage.backend.can_block() or recording.current():
+        backend = self._storage.backend
+        if self.size > _SHOWN or not (backend.can_block() and downloads.allowed(backend)) or recording.current():
             return f"Array({facts})"
         try:
             return f"Array({np.array2string(self.numpy(), separator=', ', prefix='Array(')}, {facts})"

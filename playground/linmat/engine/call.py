@@ -66,7 +66,7 @@ def call(
     plan = plan_for(*key)
     if plan.backend.lost or (home is not None and home.backend is not plan.backend):
         plan = _after_a_loss(key, home)
-    place, backend, result, nbytes, staged, writes_out, launches, scratch, further_results = plan
+    place, backend, result, nbytes, staged, writes_out, launches, scratch, further_results, may_fault = plan
     if make_out is not None and out is None:
         return call(op, operands, make_out(result), out_dtype, device, None, report)
 
@@ -92,6 +92,8 @@ def call(
     else:
         for _, run, arguments in launches:
             run(buffers, arguments)
+    if may_fault:
+        recording.expect_faults(backend)
 
     if writes_out:
         answer = out
@@ -251,7 +253,12 @@ def _stage(plan: Plan, buffers: list[Any]) -> None:
 
 
 def _launch_observed(
-    op: Operation, plan: Plan, buffers: list[Any], target: Any, record: recording.Recording | None, report: Report | None
+    op: Operation,
+    plan: Plan,
+    buffers: list[Any],
+    target: Any,
+    record: recording.Recording | None,
+    report: Report | None,
 ) -> None:
     """Records the work, or runs it under a clock."""
     steps = [(launch, buffers) for launch in plan.launches]

@@ -135,9 +135,10 @@ class Replay:
             return _map_arrays(Array.copy, self._result)
 
     def _run(self, steps: Sequence[Step]) -> None:
-        for guard in self._record.guards:
-            guard()
+        may_fault = False in [guard() for guard in self._record.guards] or self._record.may_fault
         profiling.run("capture", self.device, self._backend, steps)
+        if may_fault:
+            recording.expect_faults(self._backend)
 
     def _run_rebound(self, arrays: Sequence[Array]) -> Any:
         backend, inspected = self._backend, self._record.inspected

@@ -13,7 +13,7 @@ from .. import backends
 from ..backends.protocol import Adapter, Backend
 from ..core.dtypes import DType
 from ..core.errors import ArgumentError, DeviceError, DTypeError
-from . import hooks
+from . import faults, hooks
 
 _lock = threading.RLock()
 
@@ -238,6 +238,7 @@ def synchronize(device: DeviceLike = None) -> None:
     """
     for backend in _opened(device):
         backend.synchronize()
+        faults.check(backend)
 
 
 async def synchronize_async(device: DeviceLike = None) -> None:
@@ -249,6 +250,7 @@ async def synchronize_async(device: DeviceLike = None) -> None:
     for backend in _opened(device):
         # A read takes its turn after all the work before it.
         await backend.read_async(backend.allocate(4), 0, np.empty(4, np.uint8))
+        await faults.check_async(backend)
 
 
 def empty_cache(device: DeviceLike = None) -> None:

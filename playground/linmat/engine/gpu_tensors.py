@@ -15,7 +15,7 @@ from ..core.dtypes import DType, as_dtype, bool_, int32, to_numpy
 from ..core.errors import ArgumentError, DTypeError, IndexingError
 from ..core.promotion import Kind, Origin, decide
 from ..core.view import Shape, View
-from ..plan.elementwise import kind_of
+from ..plan import elementwise
 from ..plan.operation import Operation
 from . import host, memory, recording
 from .array import Array
@@ -201,7 +201,7 @@ def _as_tensor(x: Array, model: Any) -> Any:
 def _promoted(op: Operation, operands: Sequence[Any], slot: int) -> Any:
     """A tensor of integers or booleans in the dtype that host data like it would get."""
     names = [f"{op.name}: {operand.name}" for operand in op.signature.operands]
-    kinds = list(map(_kind, operands, names))
+    kinds = list(map(kind_of, operands, names))
     x, dtype = operands[slot], decide(op.name, op.signature, kinds, None, may_widen=True).operands[slot]
     assert dtype is not None
     converted = x if _name_of_dtype(x) == dtype.name else _convert(x, dtype.name)
@@ -214,11 +214,11 @@ def _name_of_dtype(x: Any) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def _kind(x: Any, what: str) -> Kind | None:
+def kind_of(x: Any, what: str) -> Kind | None:
     if x is None:
         return None
     if type(x) is Array or type(x) in (float, int, bool):
-        return kind_of(x._view if type(x) is Array else x)
+        return elementwise.kind_of(x._view if type(x) is Array else x)
     if not is_gpu_tensor(x):
         return host.kind_of(host.coerce(x, what)[1].element, what)
     if _is_float(x):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core import dtypes, ram
 from ..core.dtypes import DType, NDArray, bfloat16, bool_, float64, int32
-from ..core.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
+from ..core.errors import ArgumentError, DeviceError, DTypeError, FuseError, IndexingError, ShapeError
 from ..core.promotion import Kind, Origin
 from ..core.view import Shape, View
 
@@ -69,6 +69,8 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
             raise DTypeError(f"{what} has masked elements, and linmat has no masks. Pass x.filled(value).")
         try:
             values = np.asarray(data)
+        except FuseError as error:
+            raise FuseError(f"{what}: {error}") from None
         except ValueError as error:
             raise ShapeError(f"{what} is not rectangular: {error}") from None
         except (TypeError, RuntimeError) as error:

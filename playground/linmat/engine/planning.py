@@ -16,7 +16,7 @@ from ..plan import elementwise, symbols
 from ..plan.bases import Base
 from ..plan.operation import Operation
 from ..plan.specs import Scratch, Spec
-from . import host
+from . import faults, host
 from .device import Device, resolve
 
 Given: TypeAlias = View | host.Form | float | None
@@ -46,6 +46,8 @@ class Plan(NamedTuple):
     """Each is a size to allocate, or a buffer that holds a constant."""
     further_results: tuple[View, ...]
     """Their buffers are among those of `scratch`."""
+    may_fault: bool
+    """Whether a GPU is left to check indices."""
 
 
 def make_plan(
@@ -80,10 +82,19 @@ def make_plan(
     if any(view.size for view in (target, *scratch.results)):
         for spec in _specs(op, views, target, aliases if written else (), scratch):
             launches += backend.prepare(spec, scratch)
-    buffers = tuple(_matrix_on(backend, *x) if isinstance(x, tuple) else x for x in scratch.slots)
-    further_results = tuple(scratch.results)
+    buffers = tuple(_constant(backend, x) if isinstance(x, tuple) else x for x in scratch.slots)
+    may_fault = not (backend.host_memory or getattr(op, "checked", True))
     return Plan(
-        device, backend, result, result.nbytes, staged, bool(written), tuple(launches), buffers, further_results
+        device,
+        backend,
+        result,
+        result.nbytes,
+        staged,
+        bool(written),
+        tuple(launches),
+        buffers,
+        tuple(scratch.results),
+        may_fault,
     )
 
 
@@ -147,8 +158,17 @@ def _written_view(name: str, out: View | host.Form, result: View, backend: Backe
 
 
 def _specs(op: Operation, views: Sequence[Any], out: View, aliases: Aliases, scratch: Scratch) -> Iterator[Spec]:
-    """An output that overlaps an input is computed aside and copied, unless the two are one view that may be."""
+    """An output that overlaps an input is computed aside and copied, unless the two are one view that may be.
+
+    If a part of the output is to stay, the input is copied aside instead.
+    """
     operands, declared = list(views), op.signature.operands
+    if op.signature.keeps_out:
+        for slot, _ in aliases:
+            operands[slot] = scratch.reserve(views[slot].dtype, views[slot].shape)
+            if views[slot].size:
+                yield elementwise.copy(views[slot], operands[slot])
+        aliases = ()
     for slot, same_start in aliases:
         if not (same_start and declared[slot].in_place and views[slot] == out._replace(slot=slot)):
             with scratch.borrow(out.dtype, out.shape) as temporary:
@@ -157,6 +177,10 @@ def _specs(op: Operation, views: Sequence[Any], out: View, aliases: Aliases, scr
             return
         operands[slot] = out
     yield from op.specs(operands, out, scratch)
+
+
+def _constant(backend: Backend, matrix: tuple[Any, ...]) -> Buffer:
+    return _matrix_on(backend, *matrix) if matrix else faults.note_of(backend)
 
 
 @lru_cache(maxsize=32)

@@ -13,6 +13,7 @@ import numpy as np
 from ..backends.protocol import Backend, Step
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DeviceError
+from . import faults
 from .storage import Storage
 
 T = TypeVar("T")
@@ -27,7 +28,9 @@ class Recording:
         self.made: weakref.WeakSet[Storage] = weakref.WeakSet()
         """What the function allocated. It holds no values until a replay."""
         self.guards: list[Callable[[], object]] = []
-        """Each is called before a replay, and raises if the replay would be wrong."""
+        """Each is called before a replay, and raises if the replay would be wrong. False means that it cannot tell."""
+        self.may_fault = False
+        """Whether a GPU is left to check indices."""
         self.inspected: set[Storage] = set()
         """Those whose values a guard reads."""
 
@@ -89,6 +92,14 @@ def run(record: Recording, function: Callable[[], T]) -> T:
         return function()
     finally:
         active.pop(thread, None)
+
+
+def expect_faults(backend: Backend) -> None:
+    """Notes that the work that was just launched, or recorded, leaves it to a GPU to check indices."""
+    if record := current():
+        record.may_fault = True
+    elif not backend.host_memory:
+        faults.unchecked.add(backend)
 
 
 def refuse(what: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
-from . import profiling
+from . import downloads, faults, profiling
 from .device import Device
 
 Extent: TypeAlias = tuple[int, int]
@@ -81,6 +81,7 @@ def require_alive(storage: Storage) -> None:
 
 
 def require_blocking(backend: Backend, what: str) -> None:
+    downloads.require_allowed(backend, what)
     if not backend.can_block():
         raise DeviceError(f"{what} needs a blocking read from the GPU. {CANNOT_BLOCK}")
 
@@ -96,14 +97,18 @@ def upload(backend: Backend, data: NDArray) -> Buffer:
 
 
 def download(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    """Call `require_blocking` first."""
     if into.nbytes:
         backend.read(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    faults.check(backend)
 
 
 async def download_async(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    downloads.require_allowed(backend, "Array.numpy_async()")
     if into.nbytes:
         await backend.read_async(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    await faults.check_async(backend)

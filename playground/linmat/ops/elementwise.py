@@ -10,13 +10,14 @@ import numpy as np
 from ..core import options
 from ..core.dtypes import DType, decode, encode
 from ..core.scalars import SCALARS, Scalar
-from ..core.view import require_broadcastable
+from ..core.view import Shape, require_broadcastable
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.copying import copy
 from ..engine.device import DeviceLike
 from ..plan.elementwise import Expression
 from .creation import asarray
+from .recorder import Recorder
 
 _OPERATIONS = {name: Expression(name, row.arity, ((name, tuple(range(row.arity))),)) for name, row in SCALARS.items()}
 
@@ -26,6 +27,8 @@ def evaluate(name: str, operands: tuple[Any, ...], out: Any, out_dtype: Any, dev
     for x in operands:
         if x is None:
             options.required(name, **{"an operand": None})
+        if isinstance(x, Recorder):
+            return x.record(name, operands, out, out_dtype)
     return call(op, operands, out, out_dtype, device)
 
 
@@ -46,12 +49,17 @@ def assign(target: Array, value: Any) -> None:
             value = float(decode(encode(np.array(float(value)), dtype), dtype))
         copy(value, target, dtype)
         return
-    source = value if isinstance(value, Array) else asarray(value, dtype, target.device)
-    if source.shape != target.shape:
-        while source.ndim > target.ndim and source.shape[0] == 1:
+    copy(assignable(value, target, target.shape), target, dtype)
+
+
+def assignable(value: Any, target: Array, shape: Shape) -> Array:
+    """`value` as an `Array` that broadcasts to `shape`. Host data goes to the dtype and the device of `target`."""
+    source = value if isinstance(value, Array) else asarray(value, target.dtype, target.device)
+    if source.shape != shape:
+        while source.ndim > len(shape) and source.shape[0] == 1:
             source = source[0, ...]
-        require_broadcastable("the assigned value", source.shape, target.shape)
-    copy(source, target, dtype)
+        require_broadcastable("the assigned value", source.shape, shape)
+    return source
 
 
 def _public(row: Scalar) -> Callable[..., Any]:

@@ -35,15 +35,16 @@ def operand(ids: Any, what: str) -> Any:
     return ids
 
 
-def check_range(ids: Any, rows: int, what: str) -> None:
-    """`ids` is an `operand`."""
+def check_range(ids: Any, rows: int, what: str, wraps: bool = False) -> bool:
+    """Checks an `operand`, if the host knows its values. Says whether it did. With `wraps`, they may be negative."""
 
     def check(values: NDArray) -> None:
-        if values.size and values.view(np.uint32).max() >= min(rows, 1 << 31):
-            wrong = values[(values < 0) | (values >= np.int64(rows))].flat[0]
+        least = -rows if wraps else 0
+        if values.size and not least <= int(values.min()) <= int(values.max()) < rows:
+            wrong = values[(values < np.int64(least)) | (values >= np.int64(rows))].flat[0]
             raise IndexingError(f"{what}: row {wrong} is out of range for a table of {rows} rows.")
 
     if isinstance(ids, Array):
-        memory.check_values(ids, check, ("rows", rows))
-    else:
-        check(ids)
+        return memory.check_values(ids, check, None)
+    check(ids)
+    return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .elementwise import assign, cast, operator
+from .indexing import holds_indices, put_at, take_at
 from .products import matmul
 
-__all__ = ["assign", "cast", "matmul", "operator"]
+__all__ = ["assign", "cast", "holds_indices", "matmul", "operator", "put_at", "take_at"]

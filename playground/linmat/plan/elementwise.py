@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType, accumulator, bool_, float64, int32
@@ -12,7 +12,7 @@ from ..core.promotion import Counted, Kind, Operand, Origin, Role, Signature
 from ..core.scalars import scalar
 from ..core.view import Shape, View, broadcast_shapes, in_memory_order
 from . import symbols
-from .formulas import Builder, Formula, Step
+from .formulas import Builder, Formula, part_of
 from .specs import Elementwise, Scratch, Spec
 
 _NAMES = {1: ("x",), 2: ("x1", "x2"), 3: ("condition", "x1", "x2")}
@@ -60,6 +60,18 @@ def passed_as(name: str, number: Any, kind: Kind) -> Any:
     return number + 0
 
 
+def signature_of(
+    names: Sequence[str], steps: Iterable[tuple[str, tuple[int, ...]]], result: Callable[[Counted], DType]
+) -> Signature:
+    """An operand is a mask if it is only ever used as one."""
+    rows = [(scalar(function), arguments) for function, arguments in steps]
+    masks = {value for row, arguments in rows for value in arguments[: row.masks]}
+    masks -= {value for row, arguments in rows for value in arguments[row.masks :]}
+    roles = [Role.MASK if i in masks else Role.DATA for i in range(len(names))]
+    operands = tuple(Operand(name, role, bool_, in_place=True) for name, role in zip(names, roles, strict=True))
+    return Signature(operands, result, exact=True, needs_integers=any(row.wgsl is None for row, _ in rows))
+
+
 class Expression(NamedTuple):
     """Scalar functions of operands that broadcast together. The result is the last value."""
 
@@ -78,14 +90,8 @@ class Expression(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        rows = [(scalar(function), arguments) for function, arguments in self.steps]
-        masks = {value for row, arguments in rows for value in arguments[: row.masks]}
-        data = {value for row, arguments in rows for value in arguments[row.masks :]}
         names = _NAMES.get(self.arity) or [f"operand {i}" for i in range(self.arity)]
-        roles = [Role.MASK if i in masks - data else Role.DATA for i in range(self.arity)]
-        operands = tuple(Operand(name, role, bool_, in_place=True) for name, role in zip(names, roles, strict=True))
-        needs_integers = any(row.wgsl is None for row, _ in rows)
-        return Signature(operands, self._result_dtype, exact=True, needs_integers=needs_integers)
+        return signature_of(names, self.steps, self._result_dtype)
 
     def _built(self, kinds: Sequence[Any], default_float: DType) -> tuple[Builder, list[int]]:
         """The builder with all the steps, and its number for each of our values."""
@@ -142,13 +148,10 @@ def in_stages(spec: Elementwise, most: int, scratch: Scratch, numbers_count: boo
             step = steps[value - count]
             dtype = int32 if scalar(step.function).gives_integer(step.integer) else wide
             known[value] = scratch.reserve(dtype, spec.outs[0].shape)
-        numbers = {value: i for i, value in enumerate([*reads, *range(count + start, count + end)])}
-        part = [
-            Step(function, tuple(numbers[i] for i in given), integer) for function, given, integer in steps[start:end]
-        ]
         outs: list[Any] = [known[value] for value in writes]
         if outs:
-            yield elementwise(Formula(tuple(part), tuple(numbers[i] for i in writes)), [known[i] for i in reads], outs)
+            formula, reads, _ = part_of(steps, count, writes, reads)
+            yield elementwise(formula, [known[value] for value in reads], outs)
         start = end
     # An output may be an input too, so none is written before the last stage has read.
     for value, out in zip(spec.formula.results, spec.outs, strict=True):

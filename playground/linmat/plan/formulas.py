@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from ..core.dtypes import DType, bool_
+from ..core.dtypes import DType, bool_, int32
 from ..core.errors import DTypeError
 from ..core.promotion import Kind, Origin, common
 from ..core.scalars import Scalar, scalar
@@ -32,6 +32,28 @@ class Formula(NamedTuple):
         return list(dict.fromkeys((step.function, step.integer) for step in self.steps))
 
 
+def needed(steps: Sequence[Step], inputs: int, wanted: Iterable[int], known: Container[int]) -> list[int]:
+    """In order, the values that those `wanted` depend on, themselves included. What is `known` depends on nothing."""
+    found = set(wanted)
+    for value in range(inputs + len(steps) - 1, inputs - 1, -1):
+        if value in found and value not in known:
+            found.update(steps[value - inputs].arguments)
+    return sorted(found)
+
+
+def part_of(
+    steps: Sequence[Step], inputs: int, wanted: Sequence[int], known: Container[int]
+) -> tuple[Formula, list[int], dict[int, int]]:
+    """A formula for the `wanted` values alone, the `known` values that are its inputs, and each value's new number."""
+    values = needed(steps, inputs, wanted, known)
+    reads = [value for value in values if value in known]
+    computed = [value for value in values if value not in known]
+    numbers = {value: i for i, value in enumerate([*reads, *computed])}
+    kept = [steps[value - inputs] for value in computed]
+    renumbered = [step._replace(arguments=tuple(numbers[i] for i in step.arguments)) for step in kept]
+    return Formula(tuple(renumbered), tuple(numbers[value] for value in wanted)), reads, numbers
+
+
 class Builder:
     """Works out the dtype of each step, and puts conversions between steps that need them."""
 
@@ -54,6 +76,11 @@ class Builder:
         value = self._add(function, [*masks, *operands], not dtype.is_float, row.result or dtype)
         # The sum of two booleans may be 2.
         return self._add("as_bool", [value], True, bool_) if dtype is bool_ and row.result is None else value
+
+    def total(self, function: str, value: int) -> int:
+        """A step that combines the value over a row."""
+        dtype = self.kinds[value].dtype
+        return self._add(function, [value], not dtype.is_float, int32 if (function, dtype) == ("add", bool_) else dtype)
 
     def _computed_in(self, row: Scalar, kinds: Sequence[Kind]) -> DType:
         if not kinds:

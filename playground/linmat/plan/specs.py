@@ -6,16 +6,19 @@ allows it. Float arithmetic is float64 if any view is, and float32 otherwise. An
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..core.dtypes import DType
+from ..core.dtypes import DType, int32
 from ..core.view import Shape, View
 from .bases import Base
 from .formulas import Formula
 
+TOTALS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
+"""The scalar functions that can total a row, and what they start from."""
 ROW_OPS = ("softmax", "layer_norm", "rms_norm")
 
 
@@ -84,17 +87,47 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
+class RowFormula:
+    """`Elementwise`, where some steps are totals: they combine their one argument over the whole last axis.
+
+    All views share one shape, with at least one leading axis. An output whose last stride is 0 holds a value for each
+    row. No input overlaps an output.
+    """
+
+    formula: Formula
+    totals: tuple[int, ...]
+    """The numbers of those values. Each one's function is among `TOTALS`."""
+    inputs: tuple[View | float, ...]
+    outs: tuple[View, ...]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.outs, *(x for x in self.inputs if isinstance(x, View))]
+
+
+FAULT_WORDS = 4
+
+
+@dataclass(frozen=True)
 class Gather:
     """out[..., 0, :] = x[..., id, :], or with `scatter`, out[..., id, :] = x[..., 0, :], where id is ids[..., 0, 0].
 
-    All views are (*leading, rows, cols), with at least one leading axis. Only the table, which is `x` or with `scatter`
-    `out`, has more than one row, or a stride along its rows. The ids are int32 and in range; scattered ones differ.
+    Those three are (*leading, rows, cols), with at least one leading axis. Only the table, which is `x` or with
+    `scatter` `out`, has other than one row, or a stride along its rows. Its dtype is the other's, unless both are floats.
     """
 
     x: View
     ids: View
     out: View
+    faults: View
+    """`FAULT_WORDS` int32. An id out of range takes zeros or writes nothing, and a GPU notes here 1, the id and the
+    number of rows. A CPU raises the error itself."""
     scatter: bool = False
+    wraps: bool = False
+    """Whether negative ids count from the end."""
+    claims: View | None = None
+    """Set if scattered ids may repeat: scratch of one int32 for each row. The ids then fill their buffer in order, and
+    of equal ones the last is written."""
 
 
 @dataclass(frozen=True)
@@ -159,15 +192,15 @@ class QuantizedGemm:
     activation: str | None = None
 
 
-Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Quantize | QuantizedGemm
+Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | RowFormula | Gather | RowOp | Quantize | QuantizedGemm
 
 
 class Scratch:
     """The temporary buffers of one call. They take the slots from `first_slot` on."""
 
     def __init__(self, first_slot: int) -> None:
-        self.slots: list[int | tuple[Base, DType]] = []
-        """A size in bytes, or a matrix that the buffer always holds."""
+        self.slots: list[int | tuple[Base, DType] | tuple[()]] = []
+        """A size in bytes, a matrix that the buffer always holds, or () for the device's note of faults."""
         self.results: list[View] = []
         """The results after the first, of an operation that has several."""
         self._first_slot = first_slot
@@ -198,6 +231,10 @@ class Scratch:
     def sizes(self) -> list[int]:
         """The bytes of each buffer that is not a constant."""
         return [size for size in self.slots if not isinstance(size, tuple)]
+
+    def faults(self) -> View:
+        self.slots.append(())
+        return View.dense(int32, (FAULT_WORDS,), self._first_slot + len(self.slots) - 1)
 
     def constant(self, base: Base, dtype: DType) -> View:
         self.slots.append((base, dtype))

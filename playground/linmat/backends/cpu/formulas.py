@@ -1,4 +1,4 @@
-"""`Elementwise` specs, by the NumPy forms in the table of scalar functions."""
+"""`Elementwise` and `RowFormula` specs, by the NumPy forms in the table of scalar functions."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from ...core.dtypes import DType, accumulator, bool_, int32
 from ...core.scalars import scalar
 from ...core.view import View
 from ...plan.formulas import Formula, Step
-from ...plan.specs import Elementwise
+from ...plan.specs import Elementwise, RowFormula
 from ..protocol import Launch
-from .blocks import Buffers, any_blocks, bits, numpy_launch, store, widened
+from .blocks import Buffers, any_blocks, bits, numpy_launch, store, whole_rows, widened
 
 _NAME = "numpy_elementwise"
 
@@ -30,7 +30,12 @@ def elementwise(spec: Elementwise) -> Launch:
         as_they_are = all(x.dtype is computed for x in arguments if isinstance(x, View))
         if as_they_are and out.dtype is (rows[0].result or computed):
             return numpy_launch(_NAME, _ufunc, rows[0].numpy, computed, arguments, out)
-    return numpy_launch(_NAME, _in_blocks, spec.formula, wide, spec.inputs, spec.outs)
+    return numpy_launch(_NAME, _in_blocks, spec.formula, (), wide, spec.inputs, spec.outs)
+
+
+def by_rows(spec: RowFormula) -> Launch:
+    wide = accumulator(*(view.dtype for view in spec.views))
+    return numpy_launch("numpy_rowformula", _in_blocks, spec.formula, spec.totals, wide, spec.inputs, spec.outs)
 
 
 def _copy(source: View, out: View, buffers: Buffers) -> None:
@@ -45,17 +50,32 @@ def _ufunc(function: np.ufunc, dtype: DType, inputs: tuple[View | float, ...], o
 
 
 def _in_blocks(
-    formula: Formula, wide: DType, inputs: tuple[View | float, ...], outs: tuple[View, ...], buffers: Buffers
+    formula: Formula,
+    totals: tuple[int, ...],
+    wide: DType,
+    inputs: tuple[View | float, ...],
+    outs: tuple[View, ...],
+    buffers: Buffers,
 ) -> None:
     sources = [bits(x, buffers) if isinstance(x, View) else number_in(x, wide) for x in inputs]
     targets = [bits(out, buffers) for out in outs]
-    for block in any_blocks(outs[0].shape):
+    for block in (whole_rows if totals else any_blocks)(outs[0].shape):
         pairs = zip(inputs, sources, strict=True)
         values = [widened(source[block], x.dtype, wide) if isinstance(x, View) else source for x, source in pairs]
         for step in formula.steps:
-            values.append(apply(step, values, wide))
+            values.append(_total(step, values) if len(values) in totals else apply(step, values, wide))
         for out, target, result in zip(outs, targets, formula.results, strict=True):
-            store(target[block], out.dtype, values[result])
+            if totals and not out.strides[-1]:
+                store(target[block][..., :1], out.dtype, values[result][..., :1])
+            else:
+                store(target[block], out.dtype, values[result])
+
+
+def _total(step: Step, values: list[Any]) -> Any:
+    terms = values[step.arguments[0]]
+    combine: Any = scalar(step.function).numpy
+    # NumPy sums pairwise only along contiguous memory.
+    return combine.reduce(np.ascontiguousarray(terms), -1, np.int32 if step.integer else None, keepdims=True)
 
 
 def number_in(number: float, wide: DType) -> Any:

@@ -7,11 +7,25 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.dtypes import DType, NDArray, accumulator, decode, encode
+from ...core.errors import IndexingError
 from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
 from ...plan import hadamard, products
+from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from ...plan.specs import (
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowFormula,
+    RowOp,
+    Scratch,
+    Spec,
+)
 from ..protocol import Launch
 from . import formulas, quantized_numpy
 from .blocks import BLOCK, Buffers, bits, load, numpy_launch, store, whole_rows
@@ -43,6 +57,11 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, quantized_numpy.product, spec)]
         case Elementwise():
             return [formulas.elementwise(spec)]
+        case RowFormula():
+            parts = in_passes(spec, BLOCK, scratch)
+            return [
+                formulas.by_rows(part) if isinstance(part, RowFormula) else formulas.elementwise(part) for part in parts
+            ]
 
 
 def _gemm(spec: Gemm, wide: DType, whole: bool, buffers: Buffers) -> None:
@@ -121,7 +140,12 @@ def _gather(spec: Gather, buffers: Buffers) -> None:
     table = table._replace(shape=(*leading, *table.shape[-2:]))
     views = (spec.x, spec.ids, table) if spec.scatter else (table, spec.ids, spec.out)
     x, ids, out = (bits(view, buffers) for view in views)
-    rows = (*np.indices(leading, sparse=True), ids[..., 0, 0])
+    ids, length = ids[..., 0, 0], table.shape[-2]
+    # Ids that a replay computed have not been checked.
+    for wrong in (ids.min(), ids.max()):
+        if not -length * spec.wraps <= int(wrong) < length:
+            raise IndexingError(f"index {wrong} is out of range for an axis of length {length}.")
+    rows = (*np.indices(leading, sparse=True), ids)
     values = x[..., 0, :] if spec.scatter else x[rows]
     if spec.x.dtype is not spec.out.dtype:
         values = encode(decode(values, spec.x.dtype), spec.out.dtype)

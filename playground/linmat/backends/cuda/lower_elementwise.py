@@ -1,4 +1,4 @@
-"""`Elementwise`, `Reorder` and `Gather` specs, and a product's leftover epilogue, as kernels."""
+"""`Elementwise` and `Reorder` specs, and a product's leftover epilogue, as kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...core.dtypes import DType, accumulator
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.products import epilogue as describe_epilogue
-from ...plan.specs import Elementwise, Gather, Gemm, Reorder, Scratch
+from ...plan.specs import Elementwise, Gemm, Reorder, Scratch
 from . import expressions
 from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
 
@@ -55,11 +55,3 @@ def reorder(spec: Reorder) -> Iterator[Kernel]:
     source = Source.of("reorder.cu", REAL=spec.x.dtype, THREADS=THREADS)
     scalars = {"count": spec.x.size, "code": int(spec.order == "sequency")}
     yield Kernel("reorder", source, [spec.out, spec.x], ceil_div(spec.x.size, THREADS), THREADS, scalars)
-
-
-def gather(spec: Gather) -> Iterator[Kernel]:
-    source = Source.of("gather.cu", REAL=real([spec.x, spec.out]), THREADS=THREADS)
-    table, picked = (spec.out, spec.x) if spec.scatter else (spec.x, spec.out)
-    scalars = {"count": math.prod(picked.shape[-AXES:]), "depth": table.shape[-2]}
-    for views in peel([spec.out, spec.x, spec.ids], AXES):
-        yield Kernel("gather", source, views, ceil_div(scalars["count"], THREADS), THREADS, scalars)

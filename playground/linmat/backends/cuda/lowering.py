@@ -5,8 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...plan.hadamard import unfused
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
+from ...plan.specs import (
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowFormula,
+    RowOp,
+    Scratch,
+    Spec,
+)
+from . import lower_base, lower_elementwise, lower_fwht, lower_gather, lower_gemm, lower_quantized, lower_rows
 from .blas_plan import BlasCall
 from .kernel import Kernel
 from .tuning import Target
@@ -31,6 +43,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
         case RowOp():
             return lower_rows.rows(spec)
         case Gather():
-            return lower_elementwise.gather(spec)
+            return lower_gather.gather(spec)
+        case RowFormula():
+            return lower_rows.formula(spec, scratch)
         case Elementwise():
             return lower_elementwise.elementwise(spec, scratch)

@@ -70,6 +70,7 @@ class Operand(NamedTuple):
     vector: bool
     wide: bool
     f16: bool
+    atomic: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class Kernel:
     """Those that it may use."""
     streamed: int = 0
     """The bytes that it reads, where broadcasting can make that more than its bindings hold."""
+    atomic: Collection[str] = ()
+    """The views that it updates with atomics of its own."""
     part: range | None = None
     """The workgroups of this dispatch, if it is one of several."""
 
@@ -147,7 +150,9 @@ class Kernel:
         for binding, (name, view) in enumerate(self.views.items(), start=1):
             written, vector = is_written(name), name in self.vectors
             f16 = F16 in self.offered and view.dtype is float16 and written and not vector
-            operands[name] = Operand(binding, view.dtype.name, written, vector, name in self.wide, f16)
+            operands[name] = Operand(
+                binding, view.dtype.name, written, vector, name in self.wide, f16, name in self.atomic
+            )
         needs = {*self.needs, *(F16 for operand in operands.values() if operand.f16)}
         uniforms = self.uniforms(0, [0] * len(self.views))
         return {

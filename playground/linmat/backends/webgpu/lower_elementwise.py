@@ -1,4 +1,4 @@
-"""`Elementwise`, `Reorder` and `Gather` specs as kernels."""
+"""`Elementwise` and `Reorder` specs as kernels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
-from ...plan.specs import Elementwise, Gather, Reorder, Scratch
+from ...plan.specs import Elementwise, Reorder, Scratch
 from . import expressions, splitting
 from .kernel import Kernel
 from .target import Target
@@ -28,7 +28,7 @@ def elementwise(spec: Elementwise, target: Target, scratch: Scratch) -> Iterator
         for part in splitting.parts(views, splitting.along(views, range(views["out"].ndim)), target):
             for rows in _as_rows(part.views):
                 vectors = [name for name, view in rows.items() if view.has_runs(-1, 4)]
-                yield _by_runs("elementwise", constants, rows, vectors, numbers)
+                yield by_runs("elementwise", constants, rows, vectors, numbers)
 
 
 def _as_rows(views: dict[str, View]) -> Iterator[dict[str, View]]:
@@ -50,20 +50,10 @@ def reorder(spec: Reorder, target: Target) -> Iterator[Kernel]:
                 f'order="{spec.order}" needs a row of {spec.x.shape[1]:,} float32 values in one binding, and this '
                 f'device\'s limit is {target.binding_bytes:,} bytes. Use order="natural" or device="cpu".'
             )
-        yield _by_runs("reorder", {"ORDER": spec.order}, views, ["out"] if views["out"].has_runs(-1, 4) else [], {})
+        yield by_runs("reorder", {"ORDER": spec.order}, views, ["out"] if views["out"].has_runs(-1, 4) else [], {})
 
 
-def gather(spec: Gather, target: Target) -> Iterator[Kernel]:
-    whole = {"out": spec.out, "x": spec.x, "ids": spec.ids}
-    table = "out" if spec.scatter else "x"
-    cuts = [{table: -2}, *splitting.along(whole, [*range(spec.out.ndim - 2), -1])]
-    for views, (first_row, *_), _ in splitting.parts(whole, cuts, target):
-        vectors = [name for name in ("out", "x") if views[name].has_runs(-1, 4)]
-        scalars = {"first_row": first_row, "rows": views[table].shape[-2]}
-        yield _by_runs("gather", {"TABLE": table}, views, vectors, scalars, ["row", "col"])
-
-
-def _by_runs(
+def by_runs(
     name: str,
     constants: dict[str, object],
     views: dict[str, View],

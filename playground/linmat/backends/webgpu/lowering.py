@@ -5,8 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...plan.hadamard import unfused
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
+from ...plan.specs import (
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowFormula,
+    RowOp,
+    Scratch,
+    Spec,
+)
+from . import (
+    lower_base,
+    lower_elementwise,
+    lower_fwht,
+    lower_gather,
+    lower_gemm,
+    lower_quantized,
+    lower_row_formula,
+    lower_rows,
+)
 from .kernel import Kernel
 from .target import Target
 
@@ -30,6 +51,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
         case Gather():
-            return lower_elementwise.gather(spec, target)
+            return lower_gather.gather(spec, target)
+        case RowFormula():
+            return lower_row_formula.formula(spec, target, scratch)
         case Elementwise():
             return lower_elementwise.elementwise(spec, target, scratch)
