@@ -50,6 +50,7 @@ def call(
             return hooks.dask_call(op, operands, out_dtype, device)
         _coerce(op, keys, buffers)
 
+    target: Any
     if out is None:
         target = out_key = None
         aliases: Aliases = ()

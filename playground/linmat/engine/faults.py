@@ -14,7 +14,7 @@ from ..plan.specs import FAULT_WORDS
 _notes: weakref.WeakKeyDictionary[Backend, Buffer] = weakref.WeakKeyDictionary()
 
 unchecked: set[Backend] = set()
-"""Those that ran such a kernel since their note was last read. Add one after the launch, so that no read slips between."""
+"""Those that ran such a kernel since their note was last read. Add one after the launch, or a read may miss it."""
 
 
 def note_of(backend: Backend) -> Buffer:

@@ -130,7 +130,7 @@ class Traced(Recorder):
         if out is not None:
             _require_fits(name, result, out)
             out.reference = result.astype(out.dtype).reference if result.dtype is not out.dtype else result.reference
-            return out  # type: ignore[no-any-return]
+            return out
         return result if out_dtype is None else result.astype(out_dtype)
 
     def reduce(self, name: str, axis: Any, keepdims: bool, correction: float = 0) -> Traced:

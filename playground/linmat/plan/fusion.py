@@ -182,7 +182,7 @@ class _Scheduler:
         self._stored[total] = view
 
     def _kernel(self, targets: Sequence[_Target]) -> Iterator[Spec]:
-        """A value may be needed both along the rows and across them, so the kernel numbers it 2v, or 2v + 1 if dropped."""
+        """A value v may be needed both along the rows and across them. So here it is 2v, or if dropped 2v + 1."""
         graph, length = self._graph, targets[0].length
         wanted = {2 * target.value + target.dropped for target in targets}
         for value in range(len(graph.shapes) - 1, graph.inputs - 1, -1):

@@ -113,7 +113,7 @@ class Gather:
     """out[..., 0, :] = x[..., id, :], or with `scatter`, out[..., id, :] = x[..., 0, :], where id is ids[..., 0, 0].
 
     Those three are (*leading, rows, cols), with at least one leading axis. Only the table, which is `x` or with
-    `scatter` `out`, has other than one row, or a stride along its rows. Its dtype is the other's, unless both are floats.
+    `scatter` `out`, has other than one row, or a stride along its rows. Only floats may differ in dtype.
     """
 
     x: View
