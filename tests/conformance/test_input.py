@@ -173,7 +173,7 @@ def test_two_devices_are_refused(gpu):
 
 def test_bad_views(device):
     a = lm.asarray(X, device=device)
-    for key in (2, (0, -5), (0, 0, 0), [0, 1], True, 0.5, np.s_[::0]):
+    for key in (2, (0, -5), (0, 0, 0), [0, 2], True, 0.5, np.s_[::0]):
         with pytest.raises(IndexError) as caught:
             a[key]
         assert isinstance(caught.value, lm.LinmatError)

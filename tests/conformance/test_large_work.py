@@ -70,7 +70,7 @@ def scatter(device, rng):
 
 
 def repeated_scatter(device, rng):
-    table, ids, values = integers(rng, 17000), rng.integers(0, 17000, 17000), integers(rng, 17000)
+    table, ids, values = integers(rng, 70000), rng.integers(0, 70000, 70000), integers(rng, 70000)
     resident = lm.asarray(table, device=device)
     resident[lm.asarray(ids, "int32", device)] = table[ids] = values
     assert_exact(resident, table)

@@ -44,7 +44,7 @@ def test_a_growing_cache(device, rng, width):
         np.testing.assert_allclose(results[t][1], expected @ seen, atol=2e-5)
     assert first.call_count <= 100, "of 1,000 calls"
     # The plans of whole keys are dropped, so that only templates are left.
-    plan_cache.plan_for.cache_clear()
+    plan_cache.plans.clear()
     with plans_made() as second:
         for t in range(8, 200):
             step(t, 1 / (7 + t))

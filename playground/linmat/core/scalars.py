@@ -93,9 +93,8 @@ _ROWS = (
            "select(z, y, x != 0)", "x ? y : z", ("select(z, y, x != 0)", "x ? y : z"),
            arity=3, booleans=bool_, masks=1, ulps=0),
 
-    # Unlike max(), the comparison keeps a NaN.
     Scalar("relu", "`x` where it is positive, and 0 elsewhere.", lambda x: np.maximum(x, 0),
-           "select(x, 0.0, x < 0.0)", "x < 0 ? Real(0) : x", ("max(x, 0)", "max(x, 0)"), ulps=0),
+           "with_nan_of(x, x, max(x, 0.0))", "x < 0 ? Real(0) : x", ("max(x, 0)", "max(x, 0)"), ulps=0),
     Scalar("gelu", "`x` times the normal distribution function of `x`.", lambda x: x * special.normal_cdf(x),
            "x * normal_cdf(x)", "Real(0.5) * x * erfc(x * Real(-0.70710678118654752))", ulps=256),
     Scalar("gelu_tanh", "GELU's approximation by tanh.",

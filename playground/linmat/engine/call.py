@@ -19,7 +19,7 @@ from ..plan.operation import Operation
 from . import gpu_tensors, hooks, host, plan_cache, profiling, recording
 from .array import Array
 from .device import Device, DeviceLike, best, chosen, resolve
-from .plan_cache import plan_for
+from .plan_cache import plan_for, plans
 from .planning import Aliases, Plan
 from .profiling import Report
 from .storage import Storage, download, extent_of, overlap, require_alive, require_blocking, upload
@@ -64,7 +64,7 @@ def call(
     if out_dtype is not None and type(out_dtype) is not DType:
         out_dtype = as_dtype(out_dtype, exact=True)
     key = op, tuple(keys), out_key, out_dtype, place, is_chosen, aliases
-    plan = plan_for(*key)
+    plan = plans.get(key) or plan_for(key)
     if plan.backend.lost or (home is not None and home.backend is not plan.backend):
         plan = _after_a_loss(key, home)
     place, backend, result, nbytes, staged, writes_out, launches, scratch, further_results, may_fault = plan
@@ -226,7 +226,7 @@ def _after_a_loss(key: plan_cache.Key, home: Storage | None) -> Plan:
     if home is not None:
         require_alive(home)
     plan_cache.clear()
-    return plan_for(*key)
+    return plan_for(key)
 
 
 def _require_host_answer(op: Operation, plan: Plan, as_numpy: bool) -> None:

@@ -25,6 +25,7 @@ _MAX_TEMPLATES = 48
 """For each family."""
 _MAX_SKELETONS = 256
 _REMEMBERED_MISSES = 6
+_REMEMBERED_VALUES = 64
 
 
 class _Family:
@@ -35,6 +36,7 @@ class _Family:
         self.match = self.pattern.match
         self.templates: tuple[Template, ...] = ()
         """The newest first. Each holds for a range of the variables, within which the same kernels suit."""
+        self.recent: set[tuple[float, ...]] = set()
         self.pinned: set[int] = set()
         """The places in the key of the numbers that planning turned out to depend on."""
 
@@ -50,21 +52,49 @@ _families: dict[str, tuple[_Family, ...]] = {}
 """By the operation's name, the newest first."""
 
 
-@lru_cache(maxsize=_MAX_PLANS)
-def plan_for(*key: Any) -> Plan:
-    matched = []
+plans: dict[Key, Plan] = {}
+"""By whole key. Calls look here themselves, and come to `plan_for` only on a miss."""
+# The keys in `plans`, oldest first. What a template gave is cheap to make again, and must not crowd out the rest.
+_planned: deque[Key] = deque()
+_instantiated: deque[Key] = deque()
+
+
+def plan_for(key: Key) -> Plan:
     for family in _families.get(key[0].name, ()):
         values = family.match(key)
         if values is not None:
             for template in family.templates:
                 plan: Plan | None = template(*values)
-                if plan is not None:
-                    return plan
-            matched.append((family, values))
-    for family, values in matched:
-        if not family.pinned:
-            return family.trace(key, values)
-    return _learn(key, {place for family, _ in matched for place in family.pinned})
+                if plan is None:
+                    continue
+                # Keeping a plan costs half as much as making it, so only one that is asked for again is kept.
+                recent = family.recent
+                if values in recent:
+                    return _keep(key, plan, _instantiated)
+                if len(recent) >= _REMEMBERED_VALUES:
+                    recent.clear()
+                recent.add(values)
+                return plan
+    return _keep(key, _without_template(key), _planned)
+
+
+def _keep(key: Key, plan: Plan, order: deque[Key]) -> Plan:
+    order.append(key)
+    plans[key] = plan
+    if len(order) > _MAX_PLANS:
+        plans.pop(order.popleft(), None)
+    return plan
+
+
+def _without_template(key: Key) -> Plan:
+    matches = [(family, family.match(key)) for family in _families.get(key[0].name, ())]
+    pinned: set[int] = set()
+    for family, values in matches:
+        if values is not None:
+            if not family.pinned:
+                return family.trace(key, values)
+            pinned |= family.pinned
+    return _learn(key, pinned)
 
 
 def _learn(key: Key, pinned: set[int]) -> Plan:
@@ -110,4 +140,6 @@ def clear() -> None:
     """For when plans no longer hold: a device was lost, or is to use other kernels."""
     _families.clear()
     _recent_misses.cache_clear()
-    plan_for.cache_clear()
+    plans.clear()
+    _planned.clear()
+    _instantiated.clear()

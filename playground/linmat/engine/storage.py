@@ -102,7 +102,8 @@ def download(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> No
         backend.read(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
-    faults.check(backend)
+    if faults.unchecked:
+        faults.check(backend)
 
 
 async def download_async(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:

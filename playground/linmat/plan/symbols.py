@@ -62,7 +62,7 @@ class Trace:
         """A Python expression for a symbol or a constant."""
         if isinstance(x, Symbol):
             return x.source
-        if type(x) is int and abs(x) < 1 << 128:
+        if x is None or type(x) is bool or (type(x) is int and abs(x) < 1 << 128):
             return f"({x})"
         name = f"c{id(x)}"
         self.constants[name] = x

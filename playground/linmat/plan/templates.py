@@ -59,22 +59,19 @@ class Pattern:
         seen: set[str] = set()
 
         def take_apart(name: str, part: Any, given: Any) -> None:
-            if isinstance(part, Symbol):
-                variable = part.term.name
+            if isinstance(part, Symbol) and part.term.name in seen:
+                lines.append(f"if {name} != {part.term.name}: return")
+            elif isinstance(part, Symbol):
                 lines.append(f"if type({name}) is not {type(given).__name__}: return")
-                lines.append(f"if {name} != {variable}: return" if variable in seen else f"{variable} = {name}")
-                seen.add(variable)
+                lines.append(f"{part.term.name} = {name}")
+                seen.add(part.term.name)
             elif _varies(part):
                 names = [f"{name}_{i}" for i in range(len(part))]
                 lines.append(f"{', '.join(names)}, = {name}")
                 for each in zip(names, part, given, strict=True):
                     take_apart(*each)
             else:
-                constant = trace.source_of(part)
-                unequal = f"{name} != {constant}"
-                identity = f"{name} is not {constant}"
-                by_value = isinstance(part, tuple | float) or type(part) is int
-                lines.append(f"if {unequal if by_value else f'{identity} and {unequal}'}: return")
+                lines.append(f"if {_differs(name, part, trace.source_of(part))}: return")
 
         take_apart("key", self.with_values(example, symbols), example)
         values = "".join(f"{symbol.term.name}, " for symbol in symbols)
@@ -86,6 +83,15 @@ class Pattern:
             f"return {values}",
         ]
         return _compiled("key", body, trace.constants)
+
+
+def _differs(name: str, constant: Any, source: str) -> str:
+    if constant is None or isinstance(constant, bool):
+        return f"{name} is not {source}"
+    if isinstance(constant, tuple | float | int):
+        return f"{name} != {source}"
+    # A dtype or a device is nearly always the same object, and slow to compare.
+    return f"{name} is not {source} and {name} != {source}"
 
 
 def _parts(x: Any) -> Sequence[Any]:

@@ -35,6 +35,8 @@ class CudaBackend(Backend):
             self.streams = Streams(self.context)
         self.sharing = Sharing(self.context, self.streams, self.pool)
         self._launcher = Launcher(self.context, self.streams, self.pool, target.capability)
+        # Every call allocates, so it is spared this method's own frame.
+        vars(self)["allocate"] = self.pool.take
 
     def allocate(self, nbytes: int) -> Buffer:
         return self.pool.take(nbytes)

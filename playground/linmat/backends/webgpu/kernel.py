@@ -19,7 +19,6 @@ _ALIGNMENT = 256
 _VECTOR_BYTES = 16
 # Both axes of a grid together hold this many workgroups, and a shader counts in 32 bits.
 _MAX_COUNT = 65535**2
-_LARGEST_SINGLE = float.fromhex("0x1.fffffep127")
 # From here on, a double rounds to an infinite float32.
 _SINGLE_OVERFLOW = float.fromhex("0x1.ffffffp127")
 
@@ -53,12 +52,8 @@ def is_written(name: str) -> bool:
 def _word(value: float) -> tuple[str, float]:
     """A parameter as `struct` packs it. A negative integer is the same bits as itself modulo 2³²."""
     if symbols.is_float(value):
-        return "f", value if -_LARGEST_SINGLE <= value <= _LARGEST_SINGLE else symbols.apply(_overflowed, value)
+        return "f", value * math.inf if abs(value) >= _SINGLE_OVERFLOW else value
     return "I", value if 0 <= value < 1 << 32 else value % (1 << 32)
-
-
-def _overflowed(value: float) -> float:
-    return value * math.inf if abs(value) >= _SINGLE_OVERFLOW else value
 
 
 class Operand(NamedTuple):
