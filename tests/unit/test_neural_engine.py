@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.coreml import neural_engine
+from linmat.backends.coreml import backend, neural_engine
 
 FORMS = ["constant", "oi", "io"]
 # The square one would hide a wrong layout from a check of shapes alone.
@@ -326,3 +326,67 @@ def test_executors_drive_core_ml(core_ml):
     assert (ex.linear(x, -w) == -x @ w.T).all()
     assert (dyn.one_hot([2]) == w.T[[2]]).all()
     assert dyn.last_call.placement == "cpu"
+
+
+@pytest.fixture
+def programs(core_ml, monkeypatch):
+    """A weak reference to each program that the backend loads."""
+    made = []
+
+    def load(*sizes, **form):
+        program = neural_engine.Program(*sizes, **form)
+        made.append(weakref.ref(program))
+        return program
+
+    core_ml.load_plan.side_effect = lambda *_: None
+    monkeypatch.setattr(backend, "Program", load)
+    return made
+
+
+def alive(programs):
+    gc.collect()
+    return [each() is not None for each in programs]
+
+
+def test_a_constant_weight_has_one_program_for_each_entry(programs):
+    x, weight, bias, expected = operands(3, 5, 7)
+    executor = lm.Executor("ane", max_entries=2)
+    executor.prepare(weight, 3)
+    assert_equal(executor.linear(x, lm.asarray(weight, device="cpu"), bias), expected)
+    assert_equal(executor.linear(x.reshape(3, 1, 5).tolist(), weight)[:, 0], expected - bias)
+    assert alive(programs) == [True]
+    assert_equal(executor.linear(x[0], weight, bias), expected[0])
+    assert_equal(executor.linear(x[:2], weight, bias), expected[:2])
+    assert alive(programs) == [False, True, True]
+    assert repr(executor) == "Executor('ane', Stats(compiles=3, cache_hits=2, kernels=2))"
+    executor.close()
+    assert alive(programs) == [False] * 3
+
+
+def test_changing_weights_share_the_prepared_programs(core_ml, programs):
+    with lm.DynamicExecutor("ane") as executor:
+        executor.prepare(4, 4, 4)
+        assert (alive(programs), core_ml.seen) == ([True, True], [])
+        for seed in range(2):
+            x, weight, bias, expected = operands(4, 4, 4, seed)
+            assert_equal(executor.linear(x, weight, bias), expected)
+            assert_equal(executor.linear(x, weight.T, bias, layout="io"), expected)
+        assert (alive(programs), len(core_ml.seen)) == ([True, True], 4)
+        with pytest.raises(lm.ShapeError, match="at least 1"):
+            executor.linear(x[:0], weight)
+        with pytest.raises(lm.ShapeError, match="out has shape"):
+            executor.linear(x, weight, out=x[:1])
+    assert alive(programs) == [False, False]
+    with pytest.raises(lm.DeviceError, match="unknown device"):
+        lm.zeros(1, device="ane")
+
+
+def test_the_backend_gives_core_ml_only_what_a_program_computes(programs):
+    device = lm.Device(backend.ADAPTER, "ane")
+    x, weight, bias, expected = operands(3, 5, 7)
+    x, weight = lm.asarray(x, device=device), lm.asarray(weight, device=device)
+    assert_equal(lm.linear(x, weight, bias, activation="relu").numpy(), np.maximum(expected, 0))
+    assert_equal(lm.gemm(x, weight.T, expected.astype(np.float16)).numpy(), 2 * expected - bias)
+    assert not programs
+    assert_equal(lm.linear(x, weight, bias).numpy(), expected)
+    assert len(programs) == 1

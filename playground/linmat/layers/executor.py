@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.coreml import neural_engine
 from ..core import options
-from ..core.dtypes import DType, NDArray, as_dtype, float16, float32, float64
+from ..core.dtypes import DType, NDArray, as_dtype, float32, float64
 from ..core.errors import ShapeError
 from ..core.promotion import UNTYPED, Kind, Origin, decide_ahead
 from ..engine import gpu_tensors, host
 from ..engine.array import Array
-from ..engine.call import call
 from ..engine.device import Device
 from ..engine.profiling import Report
-from .executor_base import LINEAR, ExecutorBase, batch_of, run_on_neural_engine, shape_of
+from .executor_base import LINEAR, ExecutorBase, batch_of
 from .parameter import Parameter, read
+from .routes import is_resident, shape_of
+
+_COMPARED_AT_ONCE = 1 << 18
 
 
 class _Weight:
@@ -35,7 +36,7 @@ class _Weight:
         # Bits are compared, so that NaN equals itself and -0.0 is not 0.0.
         # The first row goes by itself, because an unrelated weight already differs there.
         ours, theirs = (x.view(f"u{x.itemsize}") for x in (self.values, values))
-        rows = max((1 << 18) // max(values.shape[1], 1), 1)
+        rows = max(_COMPARED_AT_ONCE // max(values.shape[1], 1), 1)
         parts = [slice(1), *(slice(start, start + rows) for start in range(1, len(values), rows))]
         return all(np.array_equal(ours[part], theirs[part]) for part in parts)
 
@@ -44,10 +45,6 @@ class _Weight:
             device._require(dtype, "Executor")
             self._parameters[dtype] = Parameter(host.convert(self.values, self.source, dtype), dtype, device)
         return self._parameters[dtype].on(device)
-
-
-def _is_resident(x: Any) -> bool:
-    return isinstance(x, Array) or gpu_tensors.is_gpu_tensor(x)
 
 
 class Executor(ExecutorBase):
@@ -69,62 +66,61 @@ class Executor(ExecutorBase):
         dtype = None if dtype is None else as_dtype(dtype)
         with self._lock:
             key, kept = self._find(weight, batch)
-            if self._on_neural_engine:
-                kept = self._program(key, kept, batch)
-            elif isinstance(kept, _Weight):
-                held = kept.source or float32
-                if dtype is not None and float64 in (held, dtype):
-                    held = float64 if dtype is float64 else float32
-                key = (*key, held)
-                self._warm(kept.on(held, self._place((), held, reads_back=False)), batch, dtype)
+            if kept is None:
+                weight = self._route.at_home(gpu_tensors.owned(weight))
             else:
-                self._warm(self._at_home(gpu_tensors.owned(weight)), batch, dtype)
-            self._keep(key, kept)
+                kept_as = self._route.weight_dtype(_beside_array(kept.source or float32, dtype))
+                key = (*key, kept_as)
+                weight = kept.on(kept_as, self._route.place_constant((), kept_as, reads_back=False))
+            held = self._held(key)
+            self._route.warm(LINEAR, weight, batch, dtype, held)
+            self._keep(key, held)
 
     def linear(self, x: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
         """`x @ weight.T + bias`, in the kind of `x`."""
         options.required("linear", x=x, weight=weight)
-        ran = Report()
+        report = Report()
         with self._lock:
             batch = batch_of(x, shape_of(weight, "linear: weight"), bias)
             key, kept = self._find(weight, batch)
-            if self._on_neural_engine:
-                kept = self._program(key, kept, batch)
-                result = run_on_neural_engine(kept[1], x, bias, None, out, len(kept[0].values), ran)
-            else:
-                if isinstance(kept, _Weight):
-                    dtype = self._dtype(kept.source, _kind(x), _kind(bias))
-                    key = (*key, dtype)
-                    weight = kept.on(dtype, self._place((x, bias, out), dtype))
-                result = call(LINEAR, (x, weight, bias, None), out, None, self._chosen, 0, ran)
-            self._finish(key, kept, ran)
+            if kept is not None:
+                kept_as = self._route.weight_dtype(self._dtype(kept.source, _kind(x), _kind(bias)))
+                key = (*key, kept_as)
+                weight = kept.on(kept_as, self._route.place_constant((x, bias, out), kept_as))
+            held = self._held(key)
+            result = self._route.linear(LINEAR, x, weight, bias, out, held, report)
+            self._finish(key, held, report)
         return result
 
-    def _find(self, weight: Any, batch: int) -> tuple[tuple[Hashable, ...], Any]:
-        """The entry's key, and the kept weight, or True for one that is used where it is."""
+    def _find(self, weight: Any, batch: int) -> tuple[tuple[Hashable, ...], _Weight | None]:
+        """The entry's key, and the kept weight, or None for one that is used where it is."""
         self._require_open()
         options.required("Executor", weight=weight)
         shape = shape_of(weight, "linear: weight")
         if shape is None or len(shape) != 2:
             raise ShapeError(f"Executor: weight has shape {shape} but must be (out_features, in_features).")
-        if _is_resident(weight) and not self._on_neural_engine:
-            return (batch, shape, str(weight.dtype)), True
+        if self._route.uses_in_place(weight):
+            return (batch, shape, str(weight.dtype)), None
         values, source = read(weight, "linear: weight")
-        held = dict.fromkeys(key[1] for key in reversed(self._entries) if isinstance(key[1], _Weight))
-        kept = next((other for other in held if other.equals(values, source)), None) or _Weight(values, source)
+        newest_first = dict.fromkeys(key[1] for key in reversed(self._entries))
+        for kept in newest_first:
+            if isinstance(kept, _Weight) and kept.equals(values, source):
+                return (batch, kept), kept
+        kept = _Weight(values, source)
         return (batch, kept), kept
-
-    def _program(self, key: Hashable, kept: _Weight, batch: int) -> tuple[_Weight, Any]:
-        outputs, inputs = kept.values.shape
-        made: tuple[_Weight, Any] | None = self._entries.get(key)
-        weight = host.convert(kept.values, kept.source, float16) if made is None else None
-        return made or (kept, neural_engine.Program(batch, inputs, outputs, weight=weight))
 
     def _dtype(self, source: DType | None, x: Kind | None, bias: Kind | None) -> DType:
         """What the weight counts as beside these operands, by the rules of the functions."""
         kinds = (x, Kind(source, Origin.HOST) if source else UNTYPED, bias, None)
-        may_widen = self._chosen is None or float64 in self._chosen.dtypes
+        may_widen = self._route.chosen is None or float64 in self._route.chosen.dtypes
         return decide_ahead(LINEAR.name, LINEAR.signature, kinds, None, may_widen).operands[1] or float32
+
+
+def _beside_array(weight: DType, x: DType | None) -> DType:
+    """What a host weight counts as beside `x`. It is float64 only if `x` is."""
+    if x is float64:
+        return float64
+    return float32 if x is not None and weight is float64 else weight
 
 
 def _kind(x: Any) -> Kind | None:
@@ -132,5 +128,5 @@ def _kind(x: Any) -> Kind | None:
     dtype = getattr(x, "dtype", None)
     name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
     if name in ("float16", "bfloat16", "float32", "float64"):
-        return Kind(as_dtype(name), Origin.ARRAY if _is_resident(x) else Origin.HOST)
+        return Kind(as_dtype(name), Origin.ARRAY if is_resident(x) else Origin.HOST)
     return None if x is None else UNTYPED

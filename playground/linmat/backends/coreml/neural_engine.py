@@ -1,7 +1,4 @@
-"""One float16 linear layer as a Core ML program, for the executors' "ane" device.
-
-Core ML takes whole programs and chooses where they run, so this is not a `Backend`: it holds no arrays.
-"""
+"""One float16 linear layer as a Core ML program. Core ML takes whole programs, and chooses where they run."""
 
 from __future__ import annotations
 
@@ -33,6 +30,14 @@ def require() -> None:
             "Use one of lm.devices()."
         )
     _coremltools()
+
+
+def require_sizes(batch: int, in_features: int, out_features: int) -> None:
+    if min(batch, in_features, out_features) < 1:
+        raise ShapeError(
+            f"ane: Core ML needs sizes of at least 1, but batch, in_features and out_features are "
+            f"{batch}, {in_features} and {out_features}."
+        )
 
 
 def convert(
@@ -123,11 +128,7 @@ def _input_shapes(
 ) -> dict[str, tuple[int, ...]]:
     if layout not in ("oi", "io"):
         raise ArgumentError(f'ane: layout is {layout!r}; use "oi" for [out, in] or "io" for [in, out].')
-    if min(batch, in_features, out_features) < 1:
-        raise ShapeError(
-            f"ane: Core ML needs sizes of at least 1, but batch, in_features and out_features are "
-            f"{batch}, {in_features} and {out_features}."
-        )
+    require_sizes(batch, in_features, out_features)
     shapes: dict[str, tuple[int, ...]] = {"x": (batch, in_features), "bias": (out_features,)}
     if weight is None:
         shapes["weight"] = (out_features, in_features) if layout == "oi" else (in_features, out_features)
