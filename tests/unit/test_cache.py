@@ -3,7 +3,10 @@
 import errno
 import os
 import subprocess
+import sys
+from types import SimpleNamespace
 
+import platformdirs.windows
 import pytest
 
 from linmat.core import cache
@@ -11,11 +14,32 @@ from linmat.core import cache
 from .children import command
 
 
-def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
-    for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
-        monkeypatch.setenv(variable, str(tmp_path))
+@pytest.mark.parametrize("system", ["linux", "darwin"])
+def test_the_folder_on_unix_is_the_released_one(tmp_path, monkeypatch, system):
+    monkeypatch.setattr(cache, "sys", SimpleNamespace(platform=system))
+    monkeypatch.delenv("LINMAT_CACHE_DIR", raising=False)
+    for home in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(home, str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert cache.folder() == tmp_path / ".cache" / "linmat"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.folder() == tmp_path / "linmat"
+
+
+def test_the_folder_on_windows_is_the_released_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(platformdirs, "PlatformDirs", platformdirs.windows.Windows)
+    monkeypatch.setattr(platformdirs.windows, "get_win_folder", {"CSIDL_LOCAL_APPDATA": str(tmp_path)}.get)
     monkeypatch.delenv("LINMAT_CACHE_DIR", raising=False)
     assert cache.folder() == tmp_path / "linmat"
+
+
+def test_importing_does_not_load_platformdirs():
+    code = "import sys, linmat, linmat.core.cache; print('platformdirs' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_variable_chooses_the_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LINMAT_CACHE_DIR", str(tmp_path / "own"))
     assert cache.folder() == tmp_path / "own"
 

@@ -14,8 +14,11 @@ def folder() -> Path:
     """`LINMAT_CACHE_DIR`, or `linmat` in the user's cache folder. It need not exist yet."""
     if chosen := os.environ.get("LINMAT_CACHE_DIR"):
         return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "linmat")
+    import platformdirs.unix  # Slow to import, and a browser has neither it nor this folder.
+
+    # Macs keep theirs in ~/.cache too. In ~/Library/Caches, platformdirs would not find the tuning results.
+    layout = platformdirs.PlatformDirs if sys.platform == "win32" else platformdirs.unix.Unix
+    return layout("linmat", appauthor=False, opinion=False).user_cache_path
 
 
 def write_atomically(path: Path, data: bytes) -> bool:
