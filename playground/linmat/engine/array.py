@@ -14,7 +14,7 @@ from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
 from . import hooks, recording
 from .device import Device, resolve
-from .storage import Storage, download, download_async, require_alive, require_blocking, upload
+from .storage import Storage, download, download_async, read_origin, require_alive, require_blocking, upload
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
 
@@ -191,9 +191,11 @@ class Array:
         return bits
 
     def _host_bits(self) -> NDArray:
-        """A contiguous copy of the storage bits, without a read where the storage has a mirror."""
+        """A contiguous copy of the storage bits, from the device unless the host has them or a file must serve."""
         recording.refuse("Reading an Array")
-        mirror = self._storage.mirror
+        mirror, origin = self._storage.mirror, self._storage.origin
+        if origin is not None and not self._storage.backend.can_block():
+            return np.asarray(self._view.over(read_origin(origin)), order="C")
         return self._read_bits() if mirror is None else self._view.over(mirror).copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ..backends.protocol import Backend, Buffer, Frozen, Launch
 from ..core import ram
 from ..core.dtypes import DType, NDArray
+from ..core.excerpts import Excerpt
 from ..core.view import View
 from . import profiling, recording, storage
 from .array import Array, from_bits
 from .device import Device, resolve
 from .storage import Storage
+
+Reload: TypeAlias = Callable[[], NDArray | None]
+"""Gives contiguous storage bits again from their file, or None if the file has changed."""
 
 
 def allocate(view: View, device: Device) -> Array:
@@ -38,6 +44,27 @@ def constant(bits: NDArray, dtype: DType, device: Device) -> Array:
         return from_bits(bits, dtype, device, mirror=False)
     frozen = Storage(device, backend, Frozen.over(bits), bits.nbytes, readonly=True)
     return Array(frozen, View.dense(dtype, bits.shape))
+
+
+def loaded(bits: NDArray, dtype: DType, device: Device, origin: Excerpt | None) -> Array:
+    """A copy on `device` of contiguous `bits` that came from a file."""
+    # Layers and save_safetensors need the values on the host, even where they could not be read back.
+    x = from_bits(bits, dtype, device, mirror=origin is None and not device.backend.can_block())
+    x._storage.origin = origin
+    return x
+
+
+def reloader(x: object) -> Reload | None:
+    """The way back to the present values of `x`, if it is an `Array` that is still as it was loaded from a file."""
+    if not isinstance(x, Array) or x._storage.origin is None:
+        return None
+    origin, view = x._storage.origin, x._view
+
+    def reload() -> NDArray | None:
+        data = origin.read()
+        return None if data is None else np.asarray(view.over(data), order="C")
+
+    return reload
 
 
 def borrowed(buffer: Buffer, nbytes: int, view: View, device: Device | None = None, readonly: bool = False) -> Array:

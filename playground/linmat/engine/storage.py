@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
+from ..core.excerpts import Excerpt
 from . import profiling
 from .device import Device
 
@@ -38,6 +39,7 @@ class Storage:
         "device",
         "mirror",
         "nbytes",
+        "origin",
         "readonly",
         "shared",
     )
@@ -50,6 +52,8 @@ class Storage:
         self.readonly = readonly
         self.mirror: NDArray | None = None
         """A host copy of a GPU buffer, for values that may be needed without a read."""
+        self.origin: Excerpt | None = None
+        """The part of a file that the values were loaded from, until they are written."""
         self.checked: object = None
         """The last check that the values passed, so that it need not read them again."""
         self.shared = False
@@ -58,7 +62,7 @@ class Storage:
 
     def forget(self) -> None:
         """Notes that the values are being written."""
-        self.mirror = self.checked = None
+        self.mirror = self.origin = self.checked = None
 
     def share(self) -> None:
         self.shared = True
@@ -84,6 +88,17 @@ def require_alive(storage: Storage) -> None:
 def require_blocking(backend: Backend, what: str) -> None:
     if not backend.can_block():
         raise DeviceError(f"{what} needs a blocking read from the GPU. {CANNOT_BLOCK}")
+
+
+def read_origin(origin: Excerpt) -> NDArray:
+    """For a browser that cannot block, where the file is the only other place that has the values."""
+    data = origin.read()
+    if data is None:
+        raise DeviceError(
+            f"{origin.file.name} was changed after this array was loaded from it, so its values need a blocking read "
+            f"from the GPU. {CANNOT_BLOCK}"
+        )
+    return data
 
 
 def upload(backend: Backend, data: NDArray) -> Buffer:

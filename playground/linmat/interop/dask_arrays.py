@@ -105,7 +105,7 @@ def _described(operand: Any, what: str) -> tuple[Any, Kind | None]:
 
 
 def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
-    shapes = [None if x is None else tuple((x.bits if isinstance(x, Parameter) else x).shape) for x in values]
+    shapes = [None if x is None else tuple(x.shape) for x in values]
     first = shapes[0] or ()
     # Rows that were picked by a mask have no known number, and need none.
     rows = {i for i, n in enumerate(first) if math.isnan(n) and i != axis % len(first)}

@@ -40,7 +40,7 @@ class Constant:
 
     def __sizeof__(self) -> int:
         """What Dask's scheduler weighs when it places tasks."""
-        return int(self._parameter.bits.nbytes)
+        return int(self._parameter.nbytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._parameter.bits, self._parameter.dtype, self._digest)
@@ -56,9 +56,9 @@ def _arrive(bits: NDArray, dtype: DType, digest: str) -> Constant:
 def _remembered(digest: str, parameter: Parameter) -> Parameter:
     """The one with these values that this process has used before, if there is one."""
     parameter = _kept[digest] = _kept.pop(digest, parameter)
-    total = sum(each.bits.nbytes for each in _kept.values())
+    total = sum(each.nbytes for each in _kept.values())
     while len(_kept) > 1 and (total > KEPT_BYTES or len(_kept) > KEPT_COUNT):
-        total -= _kept.pop(next(iter(_kept))).bits.nbytes
+        total -= _kept.pop(next(iter(_kept))).nbytes
     return parameter
 
 

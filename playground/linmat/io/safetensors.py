@@ -11,14 +11,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..core import dtypes, ram, shallow_json
+from ..core import dtypes, excerpts, ram, shallow_json
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DTypeError, FormatError
 from ..core.files import replacing
-from ..engine import gpu_tensors, host
-from ..engine.array import Array, from_bits
-from ..engine.device import DeviceLike, best, chosen, resolve
-from ..engine.memory import require_room
+from ..engine import gpu_tensors, host, memory
+from ..engine.array import Array
+from ..engine.device import Device, DeviceLike, best, chosen, resolve
 
 _FLOATS = {"F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 _INTEGERS = {
@@ -28,9 +27,12 @@ _INTEGERS = {
 _STORAGE = {**{code: dtype.storage for code, dtype in _FLOATS.items()}, **_INTEGERS}
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000
+_MAX_AXES = 64
+# A smaller tensor is not worth keeping its file open for.
+_RELOADED_BYTES = 64 << 10
 
 # What is often saved under a model's file name by mistake, by its first bytes.
-_IMPOSTORS = {
+_OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
     b"<": "an HTML or XML page, such as a server's error; download the file again",
     b"{": "JSON text, such as a server's error or a model's index",
@@ -64,7 +66,9 @@ def load_safetensors(
         except FormatError as error:
             raise FormatError(f"{os.fspath(path)} is not a usable safetensors file: {error}") from None
         start = file.tell()
-        wanted = list(entries) if names is None else [names] if isinstance(names, str) else list(names)
+        if isinstance(names, str):
+            names = [names]
+        wanted = list(entries if names is None else names)
         for name in wanted:
             if name not in entries:
                 raise ArgumentError(f"{os.fspath(path)} has no tensor {name!r}; it starts with {list(entries)[:5]}.")
@@ -73,17 +77,23 @@ def load_safetensors(
                 raise FormatError(f"tensor {name!r} has dtype {code}, which linmat does not read; skip it with names=.")
             if asked and code in _FLOATS:
                 asked._require(_FLOATS[code], f"load_safetensors: tensor {name!r}")
-        tensors: dict[str, Any] = {}
-        for name in wanted:
-            file.seek(start + entries[name].begin)
-            dtype = _FLOATS.get(entries[name].code)
-            home = place if dtype in place.dtypes else resolve("cpu")
-            require_room(home, entries[name].end - entries[name].begin)
-            tensors[name] = _read_bits(file, name, entries[name])
-            if dtype:
-                # Layers and save_safetensors need the values on the host, even where they could not be read back.
-                tensors[name] = from_bits(tensors[name], dtype, home, mirror=not home.backend.can_block())
-    return tensors
+        return {name: _load(file, start, name, entries[name], place) for name in wanted}
+
+
+def _load(file: BinaryIO, data_start: int, name: str, entry: _Entry, place: Device) -> Any:
+    dtype = _FLOATS.get(entry.code)
+    home = place if dtype in place.dtypes else resolve("cpu")
+    memory.require_room(home, entry.end - entry.begin)
+    start = data_start + entry.begin
+    file.seek(start)
+    bits = _read_bits(file, name, entry)
+    if dtype is None:
+        return bits
+    # A vector may serve as `signs`, which are checked on the host at each call.
+    is_weight = bits.ndim > 1 and bits.nbytes >= _RELOADED_BYTES
+    kept = excerpts.keep_open(file) if is_weight else None
+    origin = None if kept is None else excerpts.Excerpt.of(kept, start, bits)
+    return memory.loaded(bits, dtype, home, origin)
 
 
 def _read_bits(file: Any, name: str, entry: _Entry) -> NDArray:
@@ -105,13 +115,8 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     if size < 8 or length > min(size - 8, _MAX_HEADER):
         # The length of a header that is merely cut short can begin with any byte.
         if size >= 8 and length > _MAX_HEADER:
-            text = start.removeprefix(codecs.BOM_UTF8).lstrip()
-            for mark, what in _IMPOSTORS.items():
-                if text.lower().startswith(mark) and start[4:9] != b"\0\0\0\0{":
-                    raise FormatError(f"it is {what}.")
-            if text and text.isascii() and (line := text.decode().splitlines()[0]).isprintable():
-                raise FormatError(f"it is text that starts {line!r}; download the file again.")
-            raise FormatError(f"its header claims {length:,} bytes, and the format allows 100 MB.")
+            claim = f"its header claims {length:,} bytes, and the format allows 100 MB."
+            raise FormatError(_other_format(start) or claim)
         raise FormatError(f"it is truncated: {size:,} bytes do not hold its header.")
     file.seek(8)
     try:
@@ -121,7 +126,27 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     if not isinstance(header, dict):
         raise FormatError("its header is not a JSON object.")
     entries = {name: _entry(name, fields) for name, fields in header.items() if name != _METADATA}
-    reached, held = 0, size - 8 - length
+    _require_tiling(entries, size - 8 - length)
+    return entries
+
+
+def _other_format(start: bytes) -> str | None:
+    """What a file that starts with these bytes is instead, if that can be told."""
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip()
+    has_header = start[4:9] == b"\0\0\0\0{"
+    for mark, what in _OTHER_FORMATS.items():
+        if text.lower().startswith(mark) and not has_header:
+            return f"it is {what}."
+    if text and text.isascii():
+        line = text.decode().splitlines()[0]
+        if line.isprintable():
+            return f"it is text that starts {line!r}; download the file again."
+    return None
+
+
+def _require_tiling(entries: dict[str, _Entry], held: int) -> None:
+    """The tensors must cover the `held` bytes of data, each byte once."""
+    reached = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1]):
         if entry.begin > max(reached, held):
             raise FormatError(f"tensor {name!r} is out of range: it starts at byte {entry.begin:,} of {held:,}.")
@@ -131,7 +156,6 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     if reached != held:
         cause = "it is truncated" if reached > held else "it has stray bytes at its end"
         raise FormatError(f"{cause}: its tensors take {reached:,} bytes and it holds {held:,}.")
-    return entries
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -143,13 +167,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _entry(name: str, fields: Any) -> _Entry:
     match fields:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
-            all(type(n) is int and n >= 0 for n in (*shape, begin, end)) and begin <= end and len(shape) <= 64
-        ):
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if _are_sizes(shape, begin, end):
             if code in _STORAGE and end - begin != math.prod(shape) * _STORAGE[code].itemsize:
                 raise FormatError(f"tensor {name!r} is {code} of shape {shape}, but takes {end - begin:,} bytes.")
             return _Entry(begin, end, code, tuple(shape))
     raise FormatError(f"tensor {name!r} lacks a valid dtype, shape or data_offsets.")
+
+
+def _are_sizes(shape: list[Any], begin: Any, end: Any) -> bool:
+    natural = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
+    return natural and begin <= end and len(shape) <= _MAX_AXES
 
 
 def save_safetensors(
@@ -182,7 +209,8 @@ def save_safetensors(
     with replacing(path, durable=True) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in layout:
-            file.write(coded[name][1].reshape(-1).view(np.uint8).data)
+            _, bits = coded[name]
+            file.write(bits.reshape(-1).view(np.uint8).data)
 
 
 def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:

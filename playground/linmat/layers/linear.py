@@ -11,7 +11,7 @@ import numpy as np
 from ..core import options
 from ..core.dtypes import DType, NDArray, as_dtype, decode, float32
 from ..core.errors import FormatError, LinmatError, OutOfMemoryError, ShapeError
-from ..engine import gpu_tensors, hooks, recording
+from ..engine import gpu_tensors, hooks, memory, recording
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, DeviceLike
@@ -47,7 +47,8 @@ class Linear(Layer):
     ) -> None:
         inputs = options.integer("Linear", "in_features", in_features, minimum=0)
         outputs = options.integer("Linear", "out_features", out_features, minimum=0)
-        rng = np.random.default_rng(None if seed is None else options.integer("Linear", "seed", seed, minimum=0))
+        seed = None if seed is None else options.integer("Linear", "seed", seed, minimum=0)
+        rng = np.random.default_rng(seed)
         has_bias = options.flag("Linear", "bias", bias)
         bound = 1 / math.sqrt(inputs) if inputs else 0.0
         try:
@@ -80,7 +81,8 @@ class Linear(Layer):
         weight = gpu_tensors.owned(weight)
         home = weight.device if isinstance(weight, Array) else None
         layer = cls.__new__(cls)
-        layer._set_up(weight, bias, activation, None if dtype is None else as_dtype(dtype), device, home, transposed)
+        dtype = None if dtype is None else as_dtype(dtype)
+        layer._set_up(weight, bias, activation, dtype, device, home, transposed)
         return layer
 
     def _set_up(
@@ -101,16 +103,20 @@ class Linear(Layer):
         self._settle(device, home, self._dtype)
         self._shape = values.shape[::-1] if transposed else values.shape
         self.bias = bias
-        self._weight = self._own(values.T if transposed else values, source)
+        if transposed:
+            values = values.T
+            weight = weight.T if isinstance(weight, Array) else values
+        self._weight = self._own(values, source, weight)
 
-    def _own(self, values: NDArray, source: DType | None) -> Parameter:
-        return Parameter.copy_of(values, source, self._dtype, self._device)
+    def _own(self, values: NDArray, source: DType | None, data: Any) -> Parameter:
+        """`values` are those of `data`, on the host."""
+        return Parameter.copy_of(values, source, self._dtype, self._device, memory.reloader(data))
 
     def _replacement(self, data: Any, name: str, shape: tuple[int, ...]) -> Parameter:
         values, source = read(data, f"Linear: {name}")
         if values.shape != shape:
             raise ShapeError(f"Linear: {name} has shape {values.shape} but {self._summary()} needs {shape}.")
-        return self._own(values, source)
+        return self._own(values, source, data)
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
         """The result in the kind of `x`, with the promoted dtype of `x` and the weights."""

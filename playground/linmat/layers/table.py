@@ -20,12 +20,14 @@ from .parameter import narrowed, read
 
 
 class Table:
-    """While all its values came from the host, it keeps them there too, and can be restored on a lost device."""
+    """It can be restored on a lost device while all its values came from the host, or while they are a file's."""
 
     def __init__(self, data: Any, dtype: DType, device: Device) -> None:
         self.device = device
         self._backup: Array | None = None
-        if isinstance(data := gpu_tensors.owned(data), Array):
+        data = gpu_tensors.owned(data)
+        self._reload = memory.reloader(data) if isinstance(data, Array) and data.dtype is dtype else None
+        if isinstance(data, Array):
             self._resident = data.astype(dtype)
         else:
             self._backup = asarray(data, dtype, device if device.backend.host_memory else resolve("cpu"))
@@ -37,10 +39,16 @@ class Table:
         """The table on `device`, which is its own, or the CPU in a browser that cannot block."""
         if self._backup is not None and device is self._backup.device and not self.device.backend.can_block():
             return self._backup
-        if memory.backend_of(self._resident).lost and self._backup is not None:
-            self._resident = self._backup.to(self.device)
+        if memory.backend_of(self._resident).lost:
+            self._restore()
         memory.require_alive(self._resident)
         return self._resident
+
+    def _restore(self) -> None:
+        if self._backup is not None:
+            self._resident = self._backup.to(self.device)
+        elif self._reload is not None and (bits := self._reload()) is not None:
+            self._resident = from_bits(bits, self.dtype, self.device)
 
     def update(self, rows: Any, values: Any) -> None:
         """Sets row `rows[i]` to `values[i]`. Where a row is named twice, the later value wins."""
@@ -53,14 +61,16 @@ class Table:
         values = gpu_tensors.owned(values)
         from_host = not isinstance(values, Array)
         if from_host:
-            bits = narrowed(*read(values, "update_rows: values"), self.dtype)
-            values = from_bits(bits, self.dtype, self._backup.device if self._backup is not None else resolve("cpu"))
+            given, source = read(values, "update_rows: values")
+            cpu = resolve("cpu") if self._backup is None else self._backup.device
+            values = from_bits(narrowed(given, source, self.dtype), self.dtype, cpu)
         op.result_shape([values.shape, named.shape])
 
         named, values = named.reshape(-1), values.reshape(named.size, self.shape[1])
         distinct, from_end = np.unique(named[::-1], return_index=True)
         if len(distinct) < len(named):
             named, values = distinct, take(values, len(named) - 1 - from_end)
+        self._reload = None
         call(op, (values.to(self.device) if from_host else values, named), table, self.dtype)
         if self._backup is not None and self._backup is not table:
             if from_host:

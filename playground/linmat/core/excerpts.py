@@ -1,0 +1,78 @@
+"""`Excerpt`: bytes of a file that can be read again, so that nobody needs to keep them in memory.
+
+The file stays open, which keeps its contents when it is moved, deleted or replaced by another. A checksum tells when it
+was written to in place.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+import zlib
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from . import ram
+from .dtypes import NDArray
+
+# A process may have as few as 256 files open, and most of those belong to the program.
+_MAX_OPEN_FILES = 32
+_READ_BYTES = 16 << 20
+
+
+class OpenFile:
+    """Closed when the last `Excerpt` of it is dropped."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.name = file.name
+        self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+
+_open_files: weakref.WeakValueDictionary[tuple[int, ...], OpenFile] = weakref.WeakValueDictionary()
+
+
+def keep_open(file: BinaryIO) -> OpenFile | None:
+    """A handle that outlives `file`, or None if there can be none."""
+    # Windows would refuse to replace or delete a file that is open.
+    if os.name != "posix":
+        return None
+    try:
+        status = os.fstat(file.fileno())
+        identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        kept = _open_files.get(identity)
+        if kept is None and len(_open_files) < _MAX_OPEN_FILES:
+            kept = _open_files[identity] = OpenFile(file)
+    except OSError:
+        return None
+    return kept
+
+
+class Excerpt(NamedTuple):
+    file: OpenFile
+    start: int
+    nbytes: int
+    checksum: int
+
+    @staticmethod
+    def of(file: OpenFile, start: int, values: NDArray) -> Excerpt:
+        """For contiguous `values` that were just read from byte `start` on."""
+        return Excerpt(file, start, values.nbytes, zlib.crc32(values.reshape(-1).view(np.uint8).data))
+
+    def read(self) -> NDArray | None:
+        """The same bytes in a new array, or None if the file no longer has them."""
+        data = ram.empty((self.nbytes,), np.uint8)
+        filled = 0
+        while filled < self.nbytes:
+            wanted = min(_READ_BYTES, self.nbytes - filled)
+            try:
+                # Threads and forked children share the descriptor's position, which pread leaves alone.
+                piece = os.pread(self.file.descriptor, wanted, self.start + filled)
+            except OSError:
+                return None
+            if not piece:
+                return None
+            data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+            filled += len(piece)
+        return data if zlib.crc32(data.data) == self.checksum else None
