@@ -165,14 +165,17 @@ def test_what_cannot_fit_is_refused_before_anything_large_is_allocated(device, m
     assert (live + 1).tolist() == [1] * 4
 
 
-def test_more_than_two_to_the_31_elements_give_the_result_or_a_refusal(webgpu, rng):
+def test_more_than_two_to_the_31_elements_work_wherever_one_buffer_holds_them(webgpu, rng):
     # test_cuda_variants.py has CUDA's.
     rows, last = (1 << 21) + 3, integers(rng, 3, 1024, high=1)
-    try:
-        x = lm.empty((rows, 1024), "float16", webgpu)
-        x[-3:] = last
-        result = lm.fwht(x, norm="backward", out=x)[-3:].numpy()
-    except lm.OutOfMemoryError as error:
-        assert "limit" in str(error) or "memory" in str(error)
-    else:
-        assert_exact(result, transform(last))
+    limit = webgpu.backend.driver.limits.buffer_bytes // 256 * 256
+    if rows * 1024 * 2 > limit:
+        with pytest.raises(lm.OutOfMemoryError, match=f"limit of {limit:,}"):
+            lm.empty((rows, 1024), "float16", webgpu)
+        return
+    x = lm.empty((rows, 1024), "float16", webgpu)
+    # An index that wrapped at 2³¹ would land on the first rows.
+    x[:3], x[-3:] = -last, last
+    lm.fwht(x, norm="backward", out=x)
+    assert_exact(x[:3].numpy(), transform(-last))
+    assert_exact(x[-3:].numpy(), transform(last))

@@ -1,9 +1,11 @@
 """Every CUDA kernel variant compiles, and the cache on disk survives damage. NVRTC needs no GPU."""
 
+import hashlib
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +70,18 @@ def specs():
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 
 
+@pytest.fixture
+def earlier_builds(request, tmp_path, monkeypatch):
+    """Keeps compiled kernels in pytest's cache, so that a run compiles only what changed. --cache-clear forgets them.
+
+    A kernel's entry is named by its variant, its sources and NVRTC's version. The folder's name adds the options.
+    """
+    options = hashlib.sha256(Path(compiler.__file__).read_bytes()).hexdigest()[:16]
+    cache = getattr(request.config, "cache", None)
+    monkeypatch.setenv("LINMAT_CACHE_DIR", str(cache.mkdir(f"kernels-{options}") if cache else tmp_path))
+
+
+@pytest.mark.usefixtures("earlier_builds")
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.capability}")
 def test_every_variant_compiles(card):
     work = [step for spec in specs() for step in lower(spec, card, Scratch(5)) if isinstance(step, Kernel)]
@@ -76,7 +90,8 @@ def test_every_variant_compiles(card):
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
     assert {source.filename for source in sources} == files
     with ThreadPoolExecutor(2) as pool:
-        assert all(code.startswith(b"\x7fELF") for code in pool.map(compiler.build, sources, [card.capability] * 999))
+        images = pool.map(compiler.image, sources, itertools.repeat(card.capability))
+        assert all(code.startswith(b"\x7fELF") for code in images)
 
 
 SMALL = Source.of("reorder.cu", REAL="float32", THREADS=64)

@@ -1,6 +1,5 @@
 """Our reader and writer against the official library, and against damaged files."""
 
-import contextlib
 import errno
 import gzip
 import json
@@ -172,10 +171,19 @@ def test_nothing_is_unpickled(path, protocol):
 fuzz = settings(
     max_examples=int(os.environ.get("LINMAT_TEST_EXAMPLES") or 150), derandomize=True, deadline=None, database=None
 )
-SAMPLES = [
-    safetensors.numpy.save(TENSORS, {"format": "np"}),
-    *map(Path.read_bytes, sorted(FIXTURES.glob("*.safetensors"))),
-]
+
+
+def without_examples(path):
+    """The state alone. A layer refuses the example input and output that this fixture holds beside it."""
+    tensors = safetensors.numpy.load_file(path)
+    return safetensors.numpy.save({key: value for key, value in tensors.items() if not key.startswith("example_")})
+
+
+SAVED_LAYERS = {
+    lm.Linear: (FIXTURES / "linear-format-1.safetensors").read_bytes(),
+    lm.QuantizedLinear: without_examples(FIXTURES / "quantized-format-1.safetensors"),
+}
+SAMPLES = [safetensors.numpy.save(TENSORS, {"format": "np"}), *SAVED_LAYERS.values()]
 ODD = st.recursive(
     st.none() | st.booleans() | st.floats() | st.sampled_from([0, 1, 2, -1, 8, 2**63, 2**64, "F32", "BF16", "U8", ""]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
@@ -204,10 +212,30 @@ def check_against_the_official_reader(content, folder):
         theirs = dict(safetensors.deserialize(file_of(header, 0) + content[end:]))
     lm.save_safetensors(path, ours)
     assert dict(safetensors.deserialize(path.read_bytes())) == theirs
-    for kind in (lm.Linear, lm.QuantizedLinear):
-        with contextlib.suppress(lm.LinmatError), np.errstate(all="ignore"):
-            layer = kind.from_state_dict(ours, device="cpu")
-            assert layer(np.ones(layer.in_features, np.float32)).shape == (layer.out_features,)
+    for kind, sample in SAVED_LAYERS.items():
+        check_layer(kind, ours, is_intact=theirs == dict(safetensors.deserialize(sample)))
+
+
+def check_layer(kind, tensors, is_intact):
+    """An intact state opens. Any other is refused, or gives a layer that holds what it says and can be called."""
+    with np.errstate(all="ignore"):
+        try:
+            layer = kind.from_state_dict(tensors, device="cpu")
+        except lm.LinmatError:
+            assert not is_intact
+            return
+        state = layer.state_dict()
+        assert state.keys() == tensors.keys()
+        for name, tensor in state.items():
+            held = np.asarray(tensor)
+            np.testing.assert_array_equal(held.ravel(), np.asarray(tensors[name]).astype(held.dtype).ravel(), name)
+        assert layer(np.ones(layer.in_features, np.float32)).shape == (layer.out_features,)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=["tensors", "linear", "quantized"])
+def test_the_fuzzed_samples_start_out_whole(tmp_path_factory, sample):
+    assert safetensors.deserialize(sample)
+    check_against_the_official_reader(sample, tmp_path_factory)
 
 
 @fuzz
