@@ -14,7 +14,7 @@ from ..engine.device import Device, synchronize, synchronize_async
 
 # A run lasts at least this long, so that one wait and the browser's coarse clock hardly count.
 RUN_SECONDS = 0.05
-_MOST_CALLS = 4096
+_MAX_CALLS = 4096
 
 
 class Clock:
@@ -39,9 +39,14 @@ class Clock:
 
         await timed(1)  # Compiles, and waits for whatever came before.
         calls = 1
-        while (elapsed := await timed(calls)) < RUN_SECONDS and calls < _MOST_CALLS:
-            calls = min(math.ceil(calls * 1.3 * RUN_SECONDS / max(elapsed, 1e-4)), _MOST_CALLS)
-        return statistics.median([elapsed, *[await timed(calls) for _ in range(runs - 1)]]) / calls
+        elapsed = await timed(calls)
+        while elapsed < RUN_SECONDS and calls < _MAX_CALLS:
+            # It aims past the mark, so that the next run is likely to be long enough.
+            growth = 1.3 * RUN_SECONDS / max(elapsed, 1e-4)
+            calls = min(math.ceil(calls * growth), _MAX_CALLS)
+            elapsed = await timed(calls)
+        further = [await timed(calls) for _ in range(runs - 1)]
+        return statistics.median([elapsed, *further]) / calls
 
 
 class Blocking(Clock):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.errors import DeviceError
 from ..core.progress import bar
+from ..core.view import ceil_div
 from ..engine.device import Device, empty_cache
 from . import workloads
 from .clock import Clock
@@ -97,8 +98,10 @@ async def _sized_data(device: Device, clock: Clock) -> Data:
             break
         nbytes = min(nbytes * (4 if 4 * seconds < _COPY_SECONDS else 2), LARGEST_BLOCK)
     empty_cache(device)
-    blocks = -(-ROTATED_BYTES // nbytes)
-    return Data(device, nbytes, max(min(blocks, int(_ROTATION_SECONDS / seconds)), 2), blocks)
+    host_blocks = ceil_div(ROTATED_BYTES, nbytes)
+    affordable = int(_ROTATION_SECONDS / seconds)
+    device_blocks = max(min(host_blocks, affordable), 2)
+    return Data(device, nbytes, device_blocks, host_blocks)
 
 
 async def _sized_square(data: Data, clock: Clock) -> int:
@@ -129,7 +132,7 @@ async def _numpy_seconds(work: Workload) -> tuple[float, int]:
     """The time that NumPy's best way needs for all the rows, and on how many of them that was measured."""
     total = work.shape[0]
 
-    def pace(step: Callable[[int, int], object]) -> float:
+    def seconds_per_row(step: Callable[[int, int], object]) -> float:
         rows = 1
         while True:
             start = perf_counter()
@@ -139,6 +142,9 @@ async def _numpy_seconds(work: Workload) -> tuple[float, int]:
                 return elapsed / rows
             rows = min(4 * rows, total)
 
-    per_row, step = min(((pace(step), step) for step in work.numpy_steps), key=lambda pair: pair[0])
+    ways = {step: seconds_per_row(step) for step in work.numpy_steps}
+    fastest = min(ways, key=ways.__getitem__)
+    per_row = ways[fastest]
     rows = total if per_row * total <= _NUMPY_SECONDS else max(int(_NUMPY_SECONDS / per_row), 1)
-    return await Clock().seconds(lambda i: step(i, rows)) * total / rows, rows
+    seconds = await Clock().seconds(lambda i: fastest(i, rows))
+    return seconds * total / rows, rows

@@ -71,20 +71,21 @@ def copy(data: Data) -> Workload:
         outputs[i % len(outputs)][...] = sources[i % len(sources)]
 
     def in_numpy(i: int, rows: int) -> None:
-        np.copyto(host[(i + len(host) // 2) % len(host)][:rows], host[i % len(host)][:rows])
+        source, target = host[i % len(host)], host[(i + len(host) // 2) % len(host)]
+        np.copyto(target[:rows], source[:rows])
 
     return Workload(
-        "copy",
-        "copy",
-        "float32",
-        host[0].shape,
-        0,
-        8 * data.size,
-        step,
-        [in_numpy],
-        outputs[0],
-        slice(None),
-        lambda row: host[0][row].astype(np.float64),
+        operation="copy",
+        label="copy",
+        dtype="float32",
+        shape=host[0].shape,
+        flops=0,
+        nbytes=8 * data.size,
+        step=step,
+        numpy_steps=[in_numpy],
+        output=outputs[0],
+        columns=slice(None),
+        expected=lambda row: host[0][row].astype(np.float64),
     )
 
 
@@ -95,20 +96,21 @@ def product(data: Data, label: str, m: int, k: int, n: int, dtype: str = "float3
     weights = [asarray(block[: n * k].reshape(n, k), dtype) for block in data.sources]
     host = [block[: n * k].reshape(n, k) for block in data.host]
     host_x, host_out = values.astype(np.float32, copy=False), np.empty((m, n), np.float32)
+    # About 60 columns are checked, from the last one back. An odd step meets every position within a tile.
     columns = slice(None, None, -(n // 61 | 1))
     sampled = host[0][columns].astype(dtype).astype(np.float64)
     return Workload(
-        "linear",
-        label,
-        dtype,
-        (m, k, n),
-        2 * m * k * n,
-        (m * k + n * k + m * n) * values.itemsize,
-        lambda i: linear(x, weights[i % len(weights)], out=out),
-        [lambda i, rows: np.matmul(host_x[:rows], host[i % len(host)].T, out=host_out[:rows])],
-        out,
-        columns,
-        lambda row: sampled @ values[row].astype(np.float64),
+        operation="linear",
+        label=label,
+        dtype=dtype,
+        shape=(m, k, n),
+        flops=2 * m * k * n,
+        nbytes=(m * k + n * k + m * n) * values.itemsize,
+        step=lambda i: linear(x, weights[i % len(weights)], out=out),
+        numpy_steps=[lambda i, rows: np.matmul(host_x[:rows], host[i % len(host)].T, out=host_out[:rows])],
+        output=out,
+        columns=columns,
+        expected=lambda row: sampled @ values[row].astype(np.float64),
     )
 
 
@@ -119,20 +121,22 @@ def transform(data: Data, n: int) -> Workload:
     factor = hadamard(side) / np.float32(math.sqrt(side))
 
     def by_products(i: int, rows: int) -> object:
-        return factor @ (host[i % len(host)][:rows].reshape(-1, side) @ factor.T).reshape(rows, side, side)
+        runs = host[i % len(host)][:rows].reshape(-1, side)
+        squares = (runs @ factor.T).reshape(rows, side, side)
+        return factor @ squares
 
     return Workload(
-        "fwht",
-        f"fwht, n = {n}",
-        "float32",
-        host[0].shape,
-        data.size * int(math.log2(n)),
-        8 * data.size,
-        lambda i: fwht(sources[i % len(sources)], out=outputs[i % len(outputs)]),
-        [by_products, lambda i, rows: _butterflies(host[i % len(host)][:rows])],
-        outputs[0],
-        slice(None),
-        lambda row: _butterflies(host[0][row].astype(np.float64)),
+        operation="fwht",
+        label=f"fwht, n = {n}",
+        dtype="float32",
+        shape=host[0].shape,
+        flops=data.size * int(math.log2(n)),
+        nbytes=8 * data.size,
+        step=lambda i: fwht(sources[i % len(sources)], out=outputs[i % len(outputs)]),
+        numpy_steps=[by_products, lambda i, rows: _butterflies(host[i % len(host)][:rows])],
+        output=outputs[0],
+        columns=slice(None),
+        expected=lambda row: _butterflies(host[0][row].astype(np.float64)),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.dtypes import NDArray
 from ..core.errors import DTypeError
-from ..core.view import Shape
+from ..core.view import Shape, ceil_div
 from .markup import BLUE, ORANGE, RULE, Html, card, grid, note, rgba, tag
 
 MOST_ROWS, MOST_COLUMNS = 128, 512
@@ -35,9 +35,13 @@ def heat_map(values: Any, title: str = "") -> Html:
 
 def sample(shape: Shape) -> tuple[Any, ...]:
     """The index of what is shown: the first matrix, thinned to the size of a picture."""
-    limits = (MOST_ROWS, MOST_COLUMNS)[max(2 - len(shape), 0) :]
-    steps = (slice(None, None, max(-(-n // limit), 1)) for n, limit in zip(shape[-2:], limits, strict=True))
-    return (*(0 for _ in shape[:-2]), *steps, ...) if all(shape) else (...,)
+    if not all(shape):
+        return (...,)
+    index: list[Any] = [0] * len(shape[:-2])
+    limits = (MOST_ROWS, MOST_COLUMNS) if len(shape) > 1 else (MOST_COLUMNS,)
+    for length, limit in zip(shape[-2:], limits, strict=False):
+        index.append(slice(None, None, ceil_div(length, limit)))
+    return (*index, ...)
 
 
 def drawn(sampled: NDArray, shape: Shape) -> list[Html]:
@@ -47,14 +51,20 @@ def drawn(sampled: NDArray, shape: Shape) -> list[Html]:
     exact = np.atleast_2d(sampled)
     values = exact.astype(np.float64)
     finite = np.isfinite(values)
-    reach = float(np.abs(values[finite]).max(initial=0))
-    levels = np.where(finite, values, 0) / (reach or 1)
+    largest = float(np.abs(values[finite]).max(initial=0))
+    levels = np.where(finite, values, 0) / (largest or 1)
     small = len(values) <= _TABLE_ROWS and values.shape[1] <= _TABLE_COLUMNS
-    parts = [_numbers(exact, levels, finite)] if small else [_picture(levels, finite), _legend(reach, finite)]
+    parts = [_numbers(exact, levels, finite)] if small else [_picture(levels, finite), _legend(largest, finite)]
     if sampled.shape != shape:
-        index = (f"::{at.step}" if isinstance(at, slice) else "0" for at in sample(shape)[:-1])
-        parts.append(note("Showing ", tag("code", f"[{', '.join(':' if at == '::1' else at for at in index)}]"), "."))
+        index = ", ".join(map(_as_typed, sample(shape)[:-1]))
+        parts.append(note("Showing ", tag("code", f"[{index}]"), "."))
     return parts
+
+
+def _as_typed(item: int | slice) -> str:
+    if not isinstance(item, slice):
+        return str(item)
+    return ":" if item.step == 1 else f"::{item.step}"
 
 
 def _numbers(values: NDArray, levels: NDArray, finite: NDArray) -> Html:
@@ -77,10 +87,12 @@ def _picture(levels: NDArray, finite: NDArray) -> Html:
     return _image(indices.repeat(height // rows, 0).repeat(width // columns, 1), "Heat map", f"border:{RULE}")
 
 
-def _legend(reach: float, finite: NDArray) -> Html:
+def _legend(largest: float, finite: NDArray) -> Html:
     scale = _image(np.tile(np.arange(0, 255, 2), (10, 1)), "Colour scale", "margin:0 6px;display:inline")
-    odd = finite.size - np.count_nonzero(finite)
-    return note(f"{0 - reach:.4g}", scale, f"{reach:.4g}", f" · {odd:,} NaN or infinite, in magenta" * bool(odd))
+    not_finite = finite.size - np.count_nonzero(finite)
+    remark = f" · {not_finite:,} NaN or infinite, in magenta" if not_finite else ""
+    # Unlike negation, the subtraction never shows -0.
+    return note(f"{0 - largest:.4g}", scale, f"{largest:.4g}", remark)
 
 
 def _image(indices: NDArray, description: str, style: str) -> Html:
@@ -91,10 +103,11 @@ def _image(indices: NDArray, description: str, style: str) -> Html:
 
     height, width = indices.shape
     lines = np.pad(indices.astype(np.uint8), ((0, 0), (1, 0)))  # Each starts with its filter, which is none.
+    opacities = [round(255 * abs(level / 127 - 1) ** 0.75) for level in range(255)]
     chunks = (
         chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0)),
         chunk(b"PLTE", bytes(BLUE * 127 + ORANGE * 128 + _NOT_FINITE)),
-        chunk(b"tRNS", bytes([*(round(255 * abs(i / 127 - 1) ** 0.75) for i in range(255)), 255])),
+        chunk(b"tRNS", bytes([*opacities, 255])),
         chunk(b"IDAT", zlib.compress(lines.tobytes())),
         chunk(b"IEND", b""),
     )

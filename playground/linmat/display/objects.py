@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..layers.linear import Linear
     from ..layers.quantized import QuantizedLinear
 
-_MOST_KERNELS = 30
+_MAX_KERNELS = 30
 
 
 def devices(listed: Sequence[Device]) -> Html:
@@ -59,8 +59,8 @@ def linear(layer: Linear) -> Html:
         "Parameters": f"{layer.parameter_count:,}",
         "Size": size(layer.parameter_count * layer.dtype.itemsize),
     }
-    # The host's copy of the weight, so no device is asked.
-    return _layer(layer, facts, heat.drawn(decode(layer._weight.bits[heat.sample(shape)], layer.dtype), shape))
+    sampled = decode(layer._weight.bits[heat.sample(shape)], layer.dtype)
+    return _layer(layer, facts, heat.drawn(sampled, shape))
 
 
 def quantized(layer: QuantizedLinear) -> Html:
@@ -93,10 +93,12 @@ def profile(record: Profile) -> Html:
     totals = {key: sum(filter(None, times)) for key, times in groups.items()}
     whole = sum(totals.values())
     rows = []
-    for key in sorted(groups, key=lambda key: -totals[key])[:_MOST_KERNELS]:
+    for key in sorted(groups, key=lambda key: -totals[key])[:_MAX_KERNELS]:
         share = totals[key] / (whole or 1)
-        timing = ("unknown", "") if None in groups[key] else (duration(totals[key] / 1e9), bar(share, f"{share:.0%}"))
-        rows.append((*key, f"{len(groups[key]):,}", *timing))
+        is_timed = None not in groups[key]
+        time = duration(totals[key] / 1e9) if is_timed else "unknown"
+        share_bar = bar(share, f"{share:.0%}") if is_timed else ""
+        rows.append((*key, f"{len(groups[key]):,}", time, share_bar))
     header = ("Operation", "Kernel", "Device", "Calls", "Device time", "Share")
     parts = [table(header, rows, numbers=(3, 4, 5), prose=(1,))] if rows else []
     if len(groups) > len(rows):

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.utils import parse_bytes
 
-from ..core.dtypes import DType, as_dtype, float64, to_numpy
+from ..core.dtypes import as_dtype, float64, to_numpy
 from ..core.errors import ShapeError
 from ..core.promotion import UNTYPED, Kind, Origin, decide_ahead
 from ..core.view import Shape
-from ..engine import gpu_tensors, host, recording
-from ..engine.array import Array
+from ..engine import host, recording
 from ..engine.device import DeviceLike, resolve
 from ..layers.parameter import Parameter, read
+from ..layers.routes import is_resident
 from ..plan.hadamard import Transform
 from ..plan.operation import Operation
 from ..plan.products import Affine
@@ -32,6 +32,36 @@ _OUTPUTS = -1
 Indexed = tuple[Any, tuple[int, ...]]
 
 
+class _Operand(NamedTuple):
+    values: Any
+    """A Dask array, a `Parameter`, host data or None."""
+    kind: Kind
+    dtype: Any
+    """What promotion makes of it."""
+
+    @property
+    def is_lazy(self) -> bool:
+        return host.is_dask(self.values)
+
+    def as_dask(self) -> Any:
+        if self.is_lazy:
+            return self.values
+        return da.from_array(self._copy().view(to_numpy(self.dtype)))
+
+    def as_constant(self) -> Any:
+        """One key of the graph, so that each worker fetches the values once and not with every task."""
+        if self.values is None:
+            return None
+        fits = isinstance(self.values, Parameter) and self.values.dtype is self.dtype
+        parameter = self.values if fits else Parameter(self._copy(), self.dtype)
+        return dask.delayed(Constant(parameter), name=f"linmat-constant-{parameter.digest}", traverse=False)
+
+    def _copy(self) -> Any:
+        """The caller may change its own values before the result is computed."""
+        values = self.values.bits if isinstance(self.values, Parameter) else self.values
+        return np.array(host.convert(values, self.kind.dtype, self.dtype))
+
+
 def takes(op: Operation, x: Any) -> bool:
     """Whether a call with a Dask operand stays lazy. If not, that operand is computed, as any array-like is."""
     return isinstance(op, Affine | Transform | Normalize) and isinstance(x, da.Array | np.ndarray | list | tuple)
@@ -42,8 +72,8 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
     recording.refuse(f"{op.name} of a Dask array")
     names = [f"{op.name}: {operand.name}" for operand in op.signature.operands]
     values, kinds = zip(*map(_described, operands, names), strict=True)
-    along = not isinstance(op, Affine | QuantizedAffine)
-    axis = op.axis if along else -1
+    is_product = isinstance(op, Affine | QuantizedAffine)
+    axis = -1 if is_product else op.axis
     shape = _checked_shape(op, values, axis)
 
     dtype = None if out_dtype is None else as_dtype(out_dtype)
@@ -51,45 +81,62 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
     dtypes = decide_ahead(op.name, op.signature, kinds, dtype, may_widen=place is None or float64 in place.dtypes)
     result_dtype = to_numpy(dtypes.result)
 
-    x = _as_dask(values[0], kinds[0], dtypes.operands[0])
+    given = list(map(_Operand, values, kinds, dtypes.operands))
+    x = given[0].as_dask()
     axis %= x.ndim
-    x = _joined(x, axis, getattr(op, "block", None) if along else None)
-    index: tuple[int, ...] = tuple(range(x.ndim))
-    lazy: dict[int, Indexed] = {0: (x, index)}
-    if along:
-        # Where the axis stays split, each block needs its own part of a vector.
-        for slot, vector in enumerate(values[1:], 1):
-            if vector is not None and (host.is_dask(vector) or x.numblocks[axis] > 1):
-                lazy[slot] = _as_dask(vector, kinds[slot], dtypes.operands[slot]).rechunk((x.chunks[axis],)), (axis,)
-        chunks = x.chunks
-    else:
-        # A product's operands are x, the weight, vectors along the outputs, and last the residual.
+    x = _joined(x, axis, None if is_product else getattr(op, "block", None))
+    index = tuple(range(x.ndim))
+    blocked: dict[int, Indexed] = {0: (x, index)}
+    if is_product:
         index = (*index[:-1], _OUTPUTS)
-        chunks = (*x.chunks[:-1], values[1].chunks[0] if host.is_dask(values[1]) else shape[-1:])
-        for slot, given in enumerate(values[1:], 1):
-            if slot == len(values) - 1 and given is not None:
-                residual = _as_dask(given, kinds[slot], dtypes.operands[slot])
-                # Dask cannot broadcast an axis of length 1 that has empty chunks, as filtering leaves them.
-                residual = residual.rechunk({i: -1 for i, n in enumerate(residual.shape) if n == 1})
-                lazy[slot] = da.broadcast_to(residual, shape).rechunk(chunks), index
-            elif slot == 1 and host.is_dask(given):
-                lazy[slot] = given.rechunk({1: -1}), (_OUTPUTS, axis)
-            elif given is not None and (host.is_dask(given) or len(chunks[-1]) > 1):
-                lazy[slot] = _as_dask(given, kinds[slot], dtypes.operands[slot]).rechunk(chunks[-1:]), (_OUTPUTS,)
+        blocked |= _blocked_for_product(given, x, shape, index)
+    else:
+        blocked |= _blocked_vectors(given, x, axis)
 
     arguments: list[Any] = []
-    for slot, (given, kind, held) in enumerate(zip(values, kinds, dtypes.operands, strict=True)):
-        arguments += lazy.get(slot) or (None if given is None else _constant(given, kind, held), None)
+    for slot, operand in enumerate(given):
+        arguments += blocked[slot] if slot in blocked else (operand.as_constant(), None)
+    adds_outputs = is_product and not any(_OUTPUTS in axes for _, axes in blocked.values())
     return da.blockwise(
         Task(op, dtypes, None if place is None else place.name),
         index,
         *arguments,
         token=op.name,
-        new_axes={} if along or any(_OUTPUTS in axes for _, axes in lazy.values()) else {_OUTPUTS: shape[-1]},
+        new_axes={_OUTPUTS: shape[-1]} if adds_outputs else {},
         align_arrays=False,
         concatenate=True,
         meta=np.empty((0,) * len(index), result_dtype),
     )
+
+
+def _blocked_vectors(operands: Sequence[_Operand], x: Any, axis: int) -> dict[int, Indexed]:
+    """By slot, the vectors along `axis` that are lazy, or of which each block of `x` needs its own part."""
+    blocked: dict[int, Indexed] = {}
+    for slot, vector in enumerate(operands[1:], 1):
+        if vector.values is not None and (vector.is_lazy or x.numblocks[axis] > 1):
+            blocked[slot] = vector.as_dask().rechunk((x.chunks[axis],)), (axis,)
+    return blocked
+
+
+def _blocked_for_product(
+    operands: Sequence[_Operand], x: Any, shape: Shape, index: tuple[int, ...]
+) -> dict[int, Indexed]:
+    """By slot, the operands that go in blocks. After `x` come the weight, vectors along the outputs, the residual."""
+    blocked: dict[int, Indexed] = {}
+    weight, residual = operands[1], operands[-1]
+    output_chunks = weight.values.chunks[0] if weight.is_lazy else shape[-1:]
+    if weight.is_lazy:
+        blocked[1] = weight.values.rechunk({1: -1}), (_OUTPUTS, x.ndim - 1)
+    for slot, vector in enumerate(operands[2:-1], 2):
+        if vector.values is not None and (vector.is_lazy or len(output_chunks) > 1):
+            blocked[slot] = vector.as_dask().rechunk((output_chunks,)), (_OUTPUTS,)
+    if residual.values is not None:
+        addend = residual.as_dask()
+        # Dask cannot broadcast an axis of length 1 that has empty chunks, as filtering leaves them.
+        addend = addend.rechunk({i: -1 for i, n in enumerate(addend.shape) if n == 1})
+        addend = da.broadcast_to(addend, shape).rechunk((*x.chunks[:-1], output_chunks))
+        blocked[len(operands) - 1] = addend, index
+    return blocked
 
 
 def _described(operand: Any, what: str) -> tuple[Any, Kind | None]:
@@ -100,8 +147,9 @@ def _described(operand: Any, what: str) -> tuple[Any, Kind | None]:
     if host.is_dask(operand):
         return operand, host.kind_of(operand.dtype, what)
     values, dtype = read(operand, what)
-    resident = isinstance(operand, Array) or gpu_tensors.is_gpu_tensor(operand)
-    return values, Kind(dtype, Origin.ARRAY if resident else Origin.HOST) if dtype else UNTYPED
+    if dtype is None:
+        return values, UNTYPED
+    return values, Kind(dtype, Origin.ARRAY if is_resident(operand) else Origin.HOST)
 
 
 def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
@@ -132,23 +180,3 @@ def _joined(x: Any, axis: int, block: int | None) -> Any:
     nbytes = max(sizes) * math.prod(max(x.chunks[i]) for i in others) * x.dtype.itemsize
     large = nbytes > parse_bytes(dask.config.get("array.chunk-size"))
     return x.rechunk({**dict.fromkeys(others if large else (), "auto"), axis: sizes})
-
-
-def _copied(values: Any, kind: Kind, dtype: DType) -> Any:
-    """A copy, because the caller may change its own before the result is computed."""
-    return np.array(host.convert(values, kind.dtype, dtype))
-
-
-def _as_dask(values: Any, kind: Kind, dtype: Any) -> Any:
-    if host.is_dask(values):
-        return values
-    return da.from_array(_copied(values, kind, dtype).view(to_numpy(dtype)))
-
-
-def _constant(values: Any, kind: Kind, dtype: Any) -> Any:
-    """One key of the graph, so that each worker fetches the values once and not with every task."""
-    if not isinstance(values, Parameter):
-        values = Parameter(_copied(values, kind, dtype), dtype)
-    elif values.dtype is not dtype:
-        values = Parameter(_copied(values.bits, kind, dtype), dtype)
-    return dask.delayed(Constant(values), name=f"linmat-constant-{values.digest}", traverse=False)

@@ -29,13 +29,14 @@ class Constant:
     def __init__(self, parameter: Parameter) -> None:
         self._parameter = parameter
         self._digest = parameter.digest
-        self._arrived = False
+        self._from_pickle = False
 
     def on(self, device: Device) -> Array:
         # A worker's threads would otherwise each upload it.
         with _lock:
-            if self._arrived:
-                self._parameter, self._arrived = _remembered(self._digest, self._parameter), False
+            if self._from_pickle:
+                self._parameter = _remembered(self._digest, self._parameter)
+                self._from_pickle = False
             return self._parameter.on(device)
 
     def __sizeof__(self) -> int:
@@ -43,13 +44,15 @@ class Constant:
         return int(self._parameter.nbytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._parameter.bits, self._parameter.dtype, self._digest)
+        return _unpickle, (self._parameter.bits, self._parameter.dtype, self._digest)
 
 
-def _arrive(bits: NDArray, dtype: DType, digest: str) -> Constant:
+def _unpickle(bits: NDArray, dtype: DType, digest: str) -> Constant:
     constant = Constant.__new__(Constant)
     # The copy is aligned, and lets go of the message that the values came in.
-    constant._parameter, constant._digest, constant._arrived = Parameter(bits.copy(), dtype), digest, True
+    constant._parameter = Parameter(bits.copy(), dtype)
+    constant._digest = digest
+    constant._from_pickle = True
     return constant
 
 

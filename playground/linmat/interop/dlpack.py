@@ -98,10 +98,9 @@ def _from_cuda(x: Any, ordinal: int) -> Array:
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
+    address = (tensor.data or 0) + tensor.byte_offset
     # The capsule stays unconsumed, so that dropping it runs the producer's deleter.
-    return over_cuda(
-        ordinal, (tensor.data or 0) + tensor.byte_offset, dtype, shape, strides, exported, readonly=readonly
-    )
+    return over_cuda(ordinal, address, dtype, shape, strides, exported, readonly=readonly)
 
 
 def device_of(x: Array) -> tuple[int, int]:
@@ -147,12 +146,14 @@ def _export_cuda(x: Array, ordinal: int, stream: Any, version: dict[str, Any]) -
         raise ArgumentError(f"__dlpack__: stream is {stream!r} but must be None, -1 or a CUDA stream as an integer.")
     buffer, view = memory.lend(x), x._view
     stand_in = _StandIn(view.shape, view.dtype.storage, bytearray(8), strides=(0,) * view.ndim)
-    stand_in.owner, stand_in.flags.writeable = x, not memory.is_readonly(x)
+    stand_in.owner = x
+    stand_in.flags.writeable = not memory.is_readonly(x)
     exported = np.ndarray.__dlpack__(stand_in, **version)
     tensor, _ = capsule.contents(exported)
     backend: Any = memory.backend_of(x)
     address = backend.sharing.lend(buffer, stream and int(stream)) + view.offset * view.dtype.itemsize
-    tensor.data, tensor.device_type, tensor.device_id = address if view.size else None, CUDA, ordinal
+    tensor.data = address if view.size else None
+    tensor.device_type, tensor.device_id = CUDA, ordinal
     for axis, step in enumerate(view.strides if tensor.strides else ()):
         tensor.strides[axis] = step
     return exported

@@ -46,7 +46,8 @@ class Layer:
         options.required(type(self).__name__, x=x)
         if out is None and host.is_dask(x):
             return None
-        stays = self._chosen or Array in (type(residual), type(out)) or self._device.backend.can_block()
+        has_array = Array in (type(residual), type(out))
+        stays = self._chosen or has_array or self._device.backend.can_block()
         return self._device if stays else resolve("cpu")
 
     def _lazily(self, op: Operation, operands: Sequence[Any], out_dtype: Any) -> Any:

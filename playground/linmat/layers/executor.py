@@ -37,7 +37,8 @@ class _Weight:
         # The first row goes by itself, because an unrelated weight already differs there.
         ours, theirs = (x.view(f"u{x.itemsize}") for x in (self.values, values))
         rows = max(_COMPARED_AT_ONCE // max(values.shape[1], 1), 1)
-        parts = [slice(1), *(slice(start, start + rows) for start in range(1, len(values), rows))]
+        parts = [slice(1)]
+        parts += [slice(start, start + rows) for start in range(1, len(values), rows)]
         return all(np.array_equal(ours[part], theirs[part]) for part in parts)
 
     def on(self, dtype: DType, device: Device) -> Array:

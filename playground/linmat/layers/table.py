@@ -55,25 +55,28 @@ class Table:
         if recording.current():
             raise ArgumentError("capture cannot record update_rows. Call it between replays, which will see the rows.")
         table, op = self.on(self.device), Put("update_rows", self.shape)
-        named = ids.operand(rows, "update_rows: rows")
-        named = named._host_bits() if isinstance(named, Array) else named
-        ids.check_range(named, self.shape[0], "update_rows")
+        indices = ids.operand(rows, "update_rows: rows")
+        if isinstance(indices, Array):
+            indices = indices._host_bits()
+        ids.check_range(indices, self.shape[0], "update_rows")
         values = gpu_tensors.owned(values)
         from_host = not isinstance(values, Array)
         if from_host:
             given, source = read(values, "update_rows: values")
             cpu = resolve("cpu") if self._backup is None else self._backup.device
             values = from_bits(narrowed(given, source, self.dtype), self.dtype, cpu)
-        op.result_shape([values.shape, named.shape])
+        op.result_shape([values.shape, indices.shape])
 
-        named, values = named.reshape(-1), values.reshape(named.size, self.shape[1])
-        distinct, from_end = np.unique(named[::-1], return_index=True)
-        if len(distinct) < len(named):
-            named, values = distinct, take(values, len(named) - 1 - from_end)
+        indices = indices.reshape(-1)
+        values = values.reshape(len(indices), self.shape[1])
+        distinct, from_end = np.unique(indices[::-1], return_index=True)
+        if len(distinct) < len(indices):
+            values = take(values, len(indices) - 1 - from_end)
+            indices = distinct
         self._reload = None
-        call(op, (values.to(self.device) if from_host else values, named), table, self.dtype)
+        call(op, (values.to(self.device) if from_host else values, indices), table, self.dtype)
         if self._backup is not None and self._backup is not table:
             if from_host:
-                call(op, (values, named), self._backup)
+                call(op, (values, indices), self._backup)
             else:
                 self._backup = None
