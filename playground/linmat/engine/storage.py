@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TypeAlias
+from weakref import ref
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
 from ..core.excerpts import Excerpt
-from . import profiling
+from . import downloads, faults, profiling
 from .device import Device
 
 Extent: TypeAlias = tuple[int, int]
@@ -58,7 +59,8 @@ class Storage:
         """The last check that the values passed, so that it need not read them again."""
         self.shared = False
         """Whether the values may change with no call of ours, or belong to another storage too."""
-        device._live[id(self)] = nbytes
+        live = device._live
+        live[ref(self, live.pop)] = nbytes
 
     def forget(self) -> None:
         """Notes that the values are being written."""
@@ -76,9 +78,6 @@ class Storage:
             self._extent: Extent = extent_of(self.buffer)
             return self._extent
 
-    def __del__(self) -> None:
-        self.device._live.pop(id(self), None)
-
 
 def require_alive(storage: Storage) -> None:
     if storage.backend.lost:
@@ -86,6 +85,7 @@ def require_alive(storage: Storage) -> None:
 
 
 def require_blocking(backend: Backend, what: str) -> None:
+    downloads.require_allowed(backend, what)
     if not backend.can_block():
         raise DeviceError(f"{what} needs a blocking read from the GPU. {CANNOT_BLOCK}")
 
@@ -112,14 +112,18 @@ def upload(backend: Backend, data: NDArray) -> Buffer:
 
 
 def download(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    """Call `require_blocking` first."""
     if into.nbytes:
         backend.read(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    faults.check(backend)
 
 
 async def download_async(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    downloads.require_allowed(backend, "Array.numpy_async()")
     if into.nbytes:
         await backend.read_async(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    await faults.check_async(backend)
