@@ -94,11 +94,9 @@ class Results:
         ]
 
     def _notes(self) -> list[str]:
+        notes = ["Ratios are of speeds, so more is better. Results were checked against float64."]
         software = "This is a software adapter: the CPU stands in for a GPU, so these figures say nothing about one."
-        return [
-            *[software] * self.device.is_software,
-            "Ratios are of speeds, so more is better. Results were checked against float64.",
-        ]
+        return [software, *notes] if self.device.is_software else notes
 
     def __repr__(self) -> str:
         # Plain ASCII, which survives any terminal and any pipe.

@@ -34,7 +34,10 @@ def escaped(content: object) -> str:
 def tag(name: str, *content: object, style: str = "", **attributes: str) -> Html:
     named = {"style": style, **attributes}
     listed = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in named.items() if value)
-    return Html(f"<{name}{listed}>" + ("" if name == "img" else f"{''.join(map(escaped, content))}</{name}>"))
+    if name == "img":
+        return Html(f"<img{listed}>")
+    inside = "".join(map(escaped, content))
+    return Html(f"<{name}{listed}>{inside}</{name}>")
 
 
 def rgba(colour: Sequence[int], opacity: float) -> str:
@@ -59,16 +62,13 @@ def table(
 ) -> Html:
     """`numbers` are the columns to set flush right, and `prose` those that may wrap."""
 
+    def style_of(column: int) -> str:
+        side = "right" if column in numbers else "left"
+        wrapping = "" if column in prose else ";white-space:nowrap"
+        return f"padding:4px 8px;border-bottom:{RULE};text-align:{side}{wrapping}"
+
     def line(name: str, cells: Sequence[object]) -> Html:
-        common = f"padding:4px 8px;border-bottom:{RULE};text-align:"
-        styled = (
-            tag(
-                name,
-                cell,
-                style=common + ("right" if i in numbers else "left") + ";white-space:nowrap" * (i not in prose),
-            )
-            for i, cell in enumerate(cells)
-        )
+        styled = [tag(name, cell, style=style_of(column)) for column, cell in enumerate(cells)]
         return tag("tr", *styled, style="background-color:transparent")
 
     return grid([tag("thead", line("th", header)), tag("tbody", *(line("td", row) for row in rows))])
@@ -83,14 +83,21 @@ def bar(fraction: float, text: str) -> Html:
 
 def figure(value: float) -> str:
     """Three significant digits or more, with no exponent."""
-    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"
+    exponent = math.floor(math.log10(value)) if value > 0 else 2
+    decimals = max(2 - exponent, 0)
+    return f"{value:,.{decimals}f}"
 
 
 def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{figure(seconds * scale)} {unit}"
+    if seconds >= 1:
+        return f"{figure(seconds)} s"
+    if seconds >= 1e-3:
+        return f"{figure(seconds * 1e3)} ms"
+    return f"{figure(seconds * 1e6)} µs"
 
 
 def size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
-    return f"{figure(nbytes / 1024**power)} {' KMG'[power]}iB" if power else f"{nbytes} bytes"
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= scale:
+            return f"{figure(nbytes / scale)} {unit}"
+    return f"{nbytes} bytes"

@@ -73,10 +73,13 @@ def _begin(shell: Any, line: str, cell: str) -> tuple[Source, str | None]:
     words = line.split()
     if len(words) not in (1, 2) or not words[0].isidentifier() or keyword.iskeyword(words[0]):
         raise ArgumentError(f"%%wgsl takes a Python name for the kernel, and a device if you wish; not {line!r}.")
+    name = words[0]
+    device = words[1] if len(words) == 2 else None
     # If the new text does not compile, the next cell must not run the old one as if it had.
-    if isinstance(shell.user_ns.get(words[0]), custom.WgslKernel):
-        del shell.user_ns[words[0]]
-    return Source(words[0], "\n".join(cell.splitlines()), first_line=2), (*words, None)[1]
+    if isinstance(shell.user_ns.get(name), custom.WgslKernel):
+        del shell.user_ns[name]
+    text = "\n".join(cell.splitlines())
+    return Source(name, text, first_line=2), device
 
 
 def _finish(shell: Any, kernel: custom.WgslKernel | Uncompiled) -> custom.WgslKernel | Uncompiled:
