@@ -32,6 +32,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(example, scope)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
 PACKAGE = Path(lm.__file__).parent
 WITH_EXAMPLES = sorted(
     ".".join(("linmat", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__")
