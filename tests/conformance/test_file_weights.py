@@ -135,7 +135,14 @@ def test_a_written_array_no_longer_stands_for_its_file(webgpu, path, weight, x, 
     def double(w):
         w *= 2
 
-    writes = [double, lambda w: double(w[:192]) or double(w[192:]), lambda w: lm.capture(double, w)(w)]
+    def by_halves(w):
+        double(w[:192])
+        double(w[192:])
+
+    def by_indices(w):
+        w[lm.asarray(np.arange(384), "int32", w.device)] = w * 2
+
+    writes = [double, by_halves, by_indices, lambda w: lm.capture(double, w)(w)]
     layers = []
     for write in writes:
         w = loaded(path, home or webgpu)

@@ -84,7 +84,7 @@ def call(
     if scratch:
         buffers += [backend.allocate(x) if type(x) is int else x for x in scratch]
     if type(out) is Array:
-        target.mirror = target.checked = None
+        target.forget()
     elif target is not out:
         host.note_write(out)
 

@@ -63,7 +63,7 @@ class Storage:
         live[ref(self, live.pop)] = nbytes
 
     def forget(self) -> None:
-        """Notes that the values are being written."""
+        """Every write must come by here, or what is known of the old values would pass for the new ones."""
         self.mirror = self.origin = self.checked = None
 
     def share(self) -> None:
