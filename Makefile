@@ -5,8 +5,8 @@ WORKERS ?= 2
 
 # What any change to the core can break. Browsers, PyTorch, Dask, compilers and sweeps of kernel variants are left out.
 QUICK := $(patsubst %,tests/conformance/test_%.py,arrays capture executors file_weights hadamard input layers \
-             products recovery scalars take) \
-         $(patsubst %,tests/unit/test_%.py,bases boundaries cuda_plan interface interop released_pickles safetensors view)
+             moving products recovery scalars take) \
+         $(patsubst %,tests/unit/test_%.py,boundaries cuda_plan interface interop released_pickles safetensors view)
 
 # `make test` gets the compiler before it builds the site.
 .NOTPARALLEL:
