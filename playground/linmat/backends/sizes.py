@@ -1,9 +1,6 @@
 """The sizes that pools of GPU memory round to."""
 
-from functools import lru_cache
 
-
-@lru_cache(maxsize=256)
 def size_class(nbytes: int) -> int:
     """Eight sizes to each doubling, so that at most an eighth is wasted, and always a multiple of 256."""
     unit = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)

@@ -20,7 +20,7 @@ from . import gpu_tensors, hooks, host, plan_cache, profiling, recording
 from .array import Array
 from .device import Device, DeviceLike, best, chosen, resolve
 from .plan_cache import plan_for, plans
-from .planning import Aliases, Plan
+from .planning import Aliases, FlatPlan, Plan
 from .profiling import Report
 from .storage import Storage, download, extent_of, overlap, require_alive, require_blocking, upload
 
@@ -65,7 +65,8 @@ def call(
         out_dtype = as_dtype(out_dtype, exact=True)
     key = op, tuple(keys), out_key, out_dtype, place, is_chosen, aliases
     plan = plans.get(key) or plan_for(key)
-    if plan.backend.lost or (home is not None and home.backend is not plan.backend):
+    backend: Backend = plan[1]
+    if backend.lost or (home is not None and home.backend is not backend):
         plan = _after_a_loss(key, home)
     place, backend, result, nbytes, staged, writes_out, launches, scratch, further_results, may_fault = plan
     if make_out is not None and out is None:
@@ -74,11 +75,11 @@ def call(
     record = recording.current() if recording.active else None
     as_torch = not plain and any(map(host.is_torch, operands if like is None else [operands[like]]))
     if to_host and (record or not backend.host_memory or result.dtype is bfloat16):
-        _require_host_answer(op, plan, as_numpy=out is None and not as_torch)
+        _require_host_answer(op, backend, result, as_numpy=out is None and not as_torch)
     if record:
         _watch(record, op, operands, buffers)
     if staged:
-        _stage(plan, buffers)
+        _stage(backend, staged, buffers)
     buffer = backend.allocate(nbytes) if not writes_out else host.span(target) if to_host else target.buffer
     buffers.append(buffer)
     if scratch:
@@ -89,7 +90,7 @@ def call(
         host.note_write(out)
 
     if record or report or profiling.active:
-        _launch_observed(op, plan, buffers, target, record, report)
+        _launch_observed(op, Plan.of(plan), buffers, target, record, report)
     else:
         for _, run, arguments in launches:
             run(buffers, arguments)
@@ -104,7 +105,7 @@ def call(
         answer = Array(Storage(place, backend, buffer, nbytes), result)
         if record:
             record.made.add(answer._storage)
-    return (answer, *_further_results(plan, buffers, to_host, as_torch)) if further_results else answer
+    return (answer, *_further_results(Plan(*plan), buffers, to_host, as_torch)) if further_results else answer
 
 
 def _describe(op: Operation, operands: Sequence[Any]) -> tuple[list[Any], list[Any], Storage | None, bool]:
@@ -221,7 +222,7 @@ def _place(op: Operation, device: DeviceLike, home: Storage | None) -> tuple[Dev
     return place if place.kind == "cpu" or place.backend.can_block() else resolve("cpu"), False
 
 
-def _after_a_loss(key: plan_cache.Key, home: Storage | None) -> Plan:
+def _after_a_loss(key: plan_cache.Key, home: Storage | None) -> FlatPlan:
     """The plan was for a device that was lost, or the `Array`s were."""
     if home is not None:
         require_alive(home)
@@ -229,12 +230,12 @@ def _after_a_loss(key: plan_cache.Key, home: Storage | None) -> Plan:
     return plan_for(key)
 
 
-def _require_host_answer(op: Operation, plan: Plan, as_numpy: bool) -> None:
+def _require_host_answer(op: Operation, backend: Backend, result: View, as_numpy: bool) -> None:
     """Refuses, before any work, a call whose result could not reach the host."""
     recording.refuse(f"{op.name} with its result on the host")
-    require_blocking(plan.backend, op.name)
+    require_blocking(backend, op.name)
     if as_numpy:
-        to_numpy(plan.result.dtype)
+        to_numpy(result.dtype)
 
 
 def _watch(record: recording.Recording, op: Operation, operands: Sequence[Any], buffers: Sequence[Any]) -> None:
@@ -243,9 +244,8 @@ def _watch(record: recording.Recording, op: Operation, operands: Sequence[Any], 
             record.watch(buffers[slot], _name_of(op, slot))
 
 
-def _stage(plan: Plan, buffers: list[Any]) -> None:
-    backend = plan.backend
-    for slot, packing in plan.staged:
+def _stage(backend: Backend, staged: Sequence[tuple[int, host.Packing | None]], buffers: list[Any]) -> None:
+    for slot, packing in staged:
         if packing is None:
             buffers[slot] = host.span(buffers[slot])
         else:

@@ -7,13 +7,14 @@ template (`plan/templates.py`). From then on such calls plan nothing: the templa
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from ..plan.templates import Pattern, Template, make_template, split
-from .planning import Plan, make_plan
+from .planning import FlatPlan, make_plan
 
 Key: TypeAlias = tuple[Any, ...]
 """The arguments of `make_plan`."""
@@ -21,11 +22,10 @@ Key: TypeAlias = tuple[Any, ...]
 _MAX_PLANS = 1024
 _MAX_FAMILIES = 24
 """For each operation."""
-_MAX_TEMPLATES = 48
+_MAX_TEMPLATES = 32
 """For each family."""
 _MAX_SKELETONS = 256
 _REMEMBERED_MISSES = 6
-_REMEMBERED_VALUES = 64
 
 
 class _Family:
@@ -33,52 +33,43 @@ class _Family:
 
     def __init__(self, key: Key, variables: Sequence[int | None]) -> None:
         self.pattern = Pattern(key, variables)
-        self.match = self.pattern.match
         self.templates: tuple[Template, ...] = ()
         """The newest first. Each holds for a range of the variables, within which the same kernels suit."""
-        self.recent: set[tuple[float, ...]] = set()
+        self.plan = self.pattern.planner(())
         self.pinned: set[int] = set()
         """The places in the key of the numbers that planning turned out to depend on."""
 
-    def trace(self, key: Key, values: Sequence[float]) -> Plan:
-        template, pinned = make_template(lambda symbols: make_plan(*self.pattern.with_values(key, symbols)), values)
-        self.pinned = {place for place, variable in enumerate(self.pattern.variables) if variable in pinned}
+    def trace(self, key: Key, values: Sequence[float]) -> FlatPlan:
+        template = make_template(lambda symbols: make_plan(*self.pattern.with_values(key, symbols)).flat(), values)
+        self.pinned = {place for place, variable in enumerate(self.pattern.variables) if variable in template.pinned}
         self.templates = (template, *self.templates[: _MAX_TEMPLATES - 1])
+        self.plan = self.pattern.planner(self.templates)
         # A pinned NaN does not even equal itself.
-        return template(*values) or make_plan(*key)
+        return self.plan(key) or make_plan(*key).flat()
 
 
 _families: dict[str, tuple[_Family, ...]] = {}
 """By the operation's name, the newest first."""
 
 
-plans: dict[Key, Plan] = {}
+plans: dict[Key, FlatPlan] = {}
 """By whole key. Calls look here themselves, and come to `plan_for` only on a miss."""
 # The keys in `plans`, oldest first. What a template gave is cheap to make again, and must not crowd out the rest.
 _planned: deque[Key] = deque()
 _instantiated: deque[Key] = deque()
+# Keeping such a plan costs half as much as making it. So few are kept, and a call that keeps coming soon has its turn.
+_turn_to_keep = itertools.cycle([False] * 16 + [True])
 
 
-def plan_for(key: Key) -> Plan:
+def plan_for(key: Key) -> FlatPlan:
     for family in _families.get(key[0].name, ()):
-        values = family.match(key)
-        if values is not None:
-            for template in family.templates:
-                plan: Plan | None = template(*values)
-                if plan is None:
-                    continue
-                # Keeping a plan costs half as much as making it, so only one that is asked for again is kept.
-                recent = family.recent
-                if values in recent:
-                    return _keep(key, plan, _instantiated)
-                if len(recent) >= _REMEMBERED_VALUES:
-                    recent.clear()
-                recent.add(values)
-                return plan
+        plan: FlatPlan | None = family.plan(key)
+        if plan:
+            return _keep(key, plan, _instantiated) if next(_turn_to_keep) else plan
     return _keep(key, _without_template(key), _planned)
 
 
-def _keep(key: Key, plan: Plan, order: deque[Key]) -> Plan:
+def _keep(key: Key, plan: FlatPlan, order: deque[Key]) -> FlatPlan:
     order.append(key)
     plans[key] = plan
     if len(order) > _MAX_PLANS:
@@ -86,8 +77,8 @@ def _keep(key: Key, plan: Plan, order: deque[Key]) -> Plan:
     return plan
 
 
-def _without_template(key: Key) -> Plan:
-    matches = [(family, family.match(key)) for family in _families.get(key[0].name, ())]
+def _without_template(key: Key) -> FlatPlan:
+    matches = [(family, family.pattern.match(key)) for family in _families.get(key[0].name, ())]
     pinned: set[int] = set()
     for family, values in matches:
         if values is not None:
@@ -97,18 +88,18 @@ def _without_template(key: Key) -> Plan:
     return _learn(key, pinned)
 
 
-def _learn(key: Key, pinned: set[int]) -> Plan:
+def _learn(key: Key, pinned: set[int]) -> FlatPlan:
     """Plans a call that no family can, and starts a family if it is the third of its kind."""
     numbers: list[float] = []
     misses = _recent_misses(split(key, numbers))
     variables = _variables(numbers, tuple(misses), pinned)
     misses.append(numbers)
     if variables is None:
-        return make_plan(*key)
+        return make_plan(*key).flat()
     family = _Family(key, variables)
-    values = family.match(key)
+    values = family.pattern.match(key)
     if values is None:
-        return make_plan(*key)
+        return make_plan(*key).flat()
     plan = family.trace(key, values)
     _families[key[0].name] = (family, *_families.get(key[0].name, ())[: _MAX_FAMILIES - 1])
     return plan

@@ -26,6 +26,10 @@ Aliases: TypeAlias = tuple[tuple[int, bool], ...]
 """The operands whose buffers overlap that of `out`: each one's slot, and whether the two start at the same byte."""
 
 
+FlatPlan: TypeAlias = tuple[Any, ...]
+"""A `Plan` and its launches as plain tuples, which Python makes and unpacks several times faster."""
+
+
 class Plan(NamedTuple):
     """One operation on operands of known forms, ready for its device.
 
@@ -48,6 +52,14 @@ class Plan(NamedTuple):
     """Their buffers are among those of `scratch`."""
     may_fault: bool
     """Whether a GPU is left to check indices."""
+
+    def flat(self) -> FlatPlan:
+        return tuple(self._replace(launches=tuple(map(tuple, self.launches))))  # type: ignore[arg-type]
+
+    @staticmethod
+    def of(flat: FlatPlan) -> Plan:
+        plan = Plan(*flat)
+        return plan._replace(launches=tuple(Launch(*launch) for launch in plan.launches))
 
 
 def make_plan(

@@ -1,7 +1,7 @@
 """Templates: plans with their varying numbers left open.
 
-A key is nested tuples. A `Pattern` says which of its numbers vary, and a template is a function from those numbers to
-a plan. Both are compiled to straight-line Python, because they run on every call of a loop whose position moves.
+A key is nested tuples. A `Pattern` says which of its numbers vary, and a `Template` how to get a plan from those. They
+are compiled to one function of straight-line Python, because that runs on every call of a loop whose position moves.
 """
 
 from __future__ import annotations
@@ -9,12 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from .symbols import Symbol, Term, Trace
-
-Template: TypeAlias = Callable[..., Any]
-"""Takes the values of a pattern's variables. Gives None for those that need another plan."""
 
 
 def split(key: Any, numbers: list[float]) -> Any:
@@ -31,69 +28,6 @@ def _filled(key: Any, numbers: Iterator[Any]) -> Any:
     return tuple.__new__(type(key), [_filled(part, numbers) for part in key]) if isinstance(key, tuple) else key
 
 
-def _compiled(parameters: str, lines: Sequence[str], constants: dict[str, Any]) -> Any:
-    scope = {**constants, "new": tuple.__new__}
-    exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
-    return scope["function"]
-
-
-class Pattern:
-    """The keys that differ from an example only in some numbers."""
-
-    def __init__(self, example: tuple[Any, ...], variables: Sequence[int | None]) -> None:
-        """`variables` has an entry for each number of the key: that of its variable, or None where it is fixed."""
-        self.variables = variables
-        self.match: Callable[[tuple[Any, ...]], tuple[float, ...] | None] = self._matcher(example)
-        """Gives the values of the variables, or None for a key of another pattern."""
-
-    def with_values(self, key: tuple[Any, ...], values: Sequence[Any]) -> Any:
-        numbers: list[float] = []
-        split(key, numbers)
-        pairs = zip(numbers, self.variables, strict=True)
-        return _filled(key, (number if variable is None else values[variable] for number, variable in pairs))
-
-    def _matcher(self, example: tuple[Any, ...]) -> Any:
-        trace = Trace()
-        symbols = [trace.variable(0) for _ in {*self.variables} - {None}]
-        lines: list[str] = []
-        seen: set[str] = set()
-
-        def take_apart(name: str, part: Any, given: Any) -> None:
-            if isinstance(part, Symbol) and part.term.name in seen:
-                lines.append(f"if {name} != {part.term.name}: return")
-            elif isinstance(part, Symbol):
-                lines.append(f"if type({name}) is not {type(given).__name__}: return")
-                lines.append(f"{part.term.name} = {name}")
-                seen.add(part.term.name)
-            elif _varies(part):
-                names = [f"{name}_{i}" for i in range(len(part))]
-                lines.append(f"{', '.join(names)}, = {name}")
-                for each in zip(names, part, given, strict=True):
-                    take_apart(*each)
-            else:
-                lines.append(f"if {_differs(name, part, trace.source_of(part))}: return")
-
-        take_apart("key", self.with_values(example, symbols), example)
-        values = "".join(f"{symbol.term.name}, " for symbol in symbols)
-        # A key of another build fails to unpack.
-        body = [
-            "try:",
-            *(f"    {line}" for line in lines),
-            "except (TypeError, ValueError): return",
-            f"return {values}",
-        ]
-        return _compiled("key", body, trace.constants)
-
-
-def _differs(name: str, constant: Any, source: str) -> str:
-    if constant is None or isinstance(constant, bool):
-        return f"{name} is not {source}"
-    if isinstance(constant, tuple | float | int):
-        return f"{name} != {source}"
-    # A dtype or a device is nearly always the same object, and slow to compare.
-    return f"{name} is not {source} and {name} != {source}"
-
-
 def _parts(x: Any) -> Sequence[Any]:
     if isinstance(x, tuple):
         return x
@@ -104,11 +38,69 @@ def _varies(x: Any) -> bool:
     return isinstance(x, Symbol) or any(map(_varies, _parts(x)))
 
 
-def make_template(plan: Callable[[list[Symbol]], Any], values: Sequence[float]) -> tuple[Template, set[int]]:
-    """Traces `plan` at these values. Also says which of the variables it pinned.
+class Template(NamedTuple):
+    lines: list[str]
+    """They return the plan, or `break` where the variables need another."""
+    constants: dict[str, Any]
+    pinned: set[int]
+    """The variables that planning turned out to depend on."""
 
-    Symbols may be anywhere in the tuples and dataclasses of its result, and nowhere else.
-    """
+
+class Pattern:
+    """The keys that differ from an example only in some numbers."""
+
+    def __init__(self, example: tuple[Any, ...], variables: Sequence[int | None]) -> None:
+        """`variables` has an entry for each number of the key: that of its variable, or None where it is fixed."""
+        self.variables = variables
+        self._trace = Trace()
+        symbols = [self._trace.variable(0) for _ in {*variables} - {None}]
+        self._lines = self._matching(self.with_values(example, symbols), example)
+        values = "".join(f"{symbol.term.name}, " for symbol in symbols)
+        self.match = self._compiled([f"return {values}"], {})
+        """Gives a key's values for the variables, or None if it is of another pattern."""
+
+    def with_values(self, key: tuple[Any, ...], values: Sequence[Any]) -> Any:
+        numbers: list[float] = []
+        split(key, numbers)
+        pairs = zip(numbers, self.variables, strict=True)
+        return _filled(key, (number if variable is None else values[variable] for number, variable in pairs))
+
+    def planner(self, templates: Sequence[Template]) -> Callable[[Any], Any]:
+        """A function from a key to the plan of the first template that holds for it, or to None."""
+        lines = [line for template in templates for line in ("while True:", *(f"    {x}" for x in template.lines))]
+        return self._compiled(lines, {name: x for template in templates for name, x in template.constants.items()})
+
+    def _matching(self, pattern: Any, example: Any) -> list[str]:
+        """Lines that pick the variables out of a key, and compare the key with the one that they would make."""
+        picks: dict[str, str] = {}
+        checks = []
+
+        def expected(path: str, part: Any, given: Any) -> str:
+            if isinstance(part, Symbol) and part.term.name not in picks:
+                picks[part.term.name] = path
+                checks.append(f"type({part.term.name}) is {type(given).__name__}")
+            if isinstance(part, Symbol) or not _varies(part):
+                return self._trace.source_of(part)
+            items = [expected(f"{path}[{i}]", part[i], given[i]) for i in range(len(part))]
+            return f"({', '.join(items)},)"
+
+        checks.append(f"key == {expected('key', pattern, example)}")
+        return [
+            "try:",
+            *(f"    {name} = {path}" for name, path in picks.items()),
+            "except (TypeError, LookupError): return",
+            f"if not ({' and '.join(checks)}): return",
+        ]
+
+    def _compiled(self, lines: Sequence[str], constants: dict[str, Any]) -> Callable[[Any], Any]:
+        scope = {**self._trace.constants, **constants, "new": tuple.__new__}
+        exec("\n    ".join(["def function(key):", *self._lines, *lines]), scope)
+        function: Callable[[Any], Any] = scope["function"]
+        return function
+
+
+def make_template(plan: Callable[[list[Symbol]], Any], values: Sequence[float]) -> Template:
+    """Traces `plan` at these values. Symbols may be in the tuples and dataclasses of its result, and nowhere else."""
     trace = Trace()
     variables = [trace.variable(value) for value in values]
     needed: set[Term] = set()
@@ -135,10 +127,9 @@ def make_template(plan: Callable[[list[Symbol]], Any], values: Sequence[float]) 
         if term in needed and term.uses:
             lines.append(f"{term.name} = {term.source}")
         if guard:
-            lines.append(f"if not {guard}: return")
-    parameters = ", ".join(variable.term.name for variable in variables)
-    template = _compiled(parameters, [*lines, f"return {result}"], trace.constants)
-    return template, {i for i, variable in enumerate(variables) if variable.term.pinned}
+            lines.append(f"if not {guard}: break")
+    pinned = {i for i, variable in enumerate(variables) if variable.term.pinned}
+    return Template([*lines, f"return {result}"], trace.constants, pinned)
 
 
 def _guard(term: Term) -> str:
