@@ -1,8 +1,28 @@
-// Helpers for the WGSL expressions in linmat/core/scalars.py.
+// Helpers for the WGSL expressions in linmat/core/scalars.py. A shader gets a math_*.wgsl only if it calls into it.
 //
 // A compiler may assume that no float is infinite or NaN, so those are recognised by their bits.
 
 const INFINITY_BITS = 0x7f800000u;
+const NAN_BITS = 0x7fc00000u;
+const SIGN_BIT = 0x80000000u;
+// The smallest normal number.
+const SMALLEST_BITS = 0x00800000u;
+// 2^-25. Below it, x + x² rounds to x.
+const NEGLIGIBLE_BITS = 0x33000000u;
+
+// A constant expression may not be infinite or NaN. A call is no constant expression.
+fn from_bits(bits: u32) -> f32 {
+  return bitcast<f32>(bits);
+}
+
+fn replaced(x: f32, bits: u32, condition: bool) -> f32 {
+  return bitcast<f32>(select(bitcast<u32>(x), bits, condition));
+}
+
+// x itself, if it is below 10^38. A compiler may regroup sums and products, but not across this.
+fn fenced(x: f32) -> f32 {
+  return min(x, 1e38);
+}
 
 fn magnitude(x: f32) -> u32 {
   return bitcast<u32>(x) & 0x7fffffffu;
@@ -10,6 +30,15 @@ fn magnitude(x: f32) -> u32 {
 
 fn is_nan(x: f32) -> bool {
   return magnitude(x) > INFINITY_BITS;
+}
+
+fn is_finite(x: f32) -> bool {
+  return magnitude(x) < INFINITY_BITS;
+}
+
+// An integer that sorts as x does. Comparing floats would take subnormals for zero on some devices.
+fn ordinal(x: f32) -> i32 {
+  return select(i32(magnitude(x)), -i32(magnitude(x)), bitcast<i32>(x) < 0);
 }
 
 // Whether a comparison of the two has a meaning.
@@ -24,6 +53,30 @@ fn with_nan_of(x: f32, y: f32, result: f32) -> f32 {
 
 fn flip_sign(x: f32) -> f32 {
   return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u);
+}
+
+fn with_sign_of(x: f32, size: f32) -> f32 {
+  return bitcast<f32>(magnitude(size) | (bitcast<u32>(x) & SIGN_BIT));
+}
+
+fn signum(x: f32) -> f32 {
+  return with_nan_of(x, x, select(with_sign_of(x, 1.0), 0.0, magnitude(x) == 0u));
+}
+
+// WGSL defines x / y only for |y| from 2^-126 to 2^126.
+fn divided(x: f32, y: f32) -> f32 {
+  if (magnitude(y) - SMALLEST_BITS < 0x7e000000u) { return x / y; }
+  let sign_bit = (bitcast<u32>(x) ^ bitcast<u32>(y)) & SIGN_BIT;
+  if (magnitude(y) == 0u || !is_finite(y)) {
+    let meaningless = !ordered(x, y) || magnitude(x) == magnitude(y);
+    return from_bits(select(select(0u, INFINITY_BITS, magnitude(y) == 0u) | sign_bit, NAN_BITS, meaningless));
+  }
+  if (!is_finite(x)) { return from_bits(magnitude(x) | sign_bit); }
+  // Both are scaled toward 1. A subnormal's bits count units of 2^-149, so they give it times 2^23 with no flush.
+  let bits = vec2u(magnitude(x), magnitude(y));
+  let raised = select(bitcast<vec2f>(bits) * 0x1p23f, vec2f(bits) * 0x1p-126f, bits < vec2u(SMALLEST_BITS));
+  let sizes = select(bitcast<vec2f>(bits) * 0.25, raised, bits.y < SMALLEST_BITS);
+  return from_bits(magnitude(sizes.x / sizes.y) | sign_bit);
 }
 
 // Toward zero, to the nearest end of the range, and NaN to 0.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import released, wiring
 from .backends.cpu.threads import get_num_threads, set_num_threads
+from .core import missing as _missing
 from .core.errors import (
     ArgumentError,
     DeviceError,
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from .layers.linear import Linear
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
+    from .ops.functions import *  # noqa: F403
     from .ops.tuner import tune, tune_async
 
 __version__ = VERSION
@@ -80,7 +82,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
         if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
         if name not in _MODULE_OF:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise _missing.of_module(name)
         value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
         return value
 

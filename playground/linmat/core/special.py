@@ -47,3 +47,25 @@ def gated(x: NDArray, gate: NDArray) -> NDArray:
 def truncated(x: NDArray) -> NDArray:
     """As int32, the way that the GPUs convert: toward zero, to the nearest end of the range, and NaN to 0."""
     return np.asarray(np.nan_to_num(np.asarray(x, np.float64)).clip(-(2.0**31), 2.0**31 - 1), np.int32)
+
+
+def erf(x: NDArray) -> NDArray:
+    # Below 1, subtracting the tail from 1 would lose digits, so Taylor's series stands in.
+    size = np.abs(x)
+    square = np.minimum(size, 1) ** 2
+    series = np.zeros_like(x)
+    for n in reversed(range(11 if x.itemsize == 4 else 19)):
+        series = 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) - square * series
+    beyond_one = 1 - 2 * normal_cdf(np.asarray(-math.sqrt(2) * size))
+    return np.asarray(np.copysign(np.where(size < 1, size * series, beyond_one), x))
+
+
+def power(x: NDArray, y: NDArray) -> NDArray:
+    """NumPy refuses negative powers of integers. A GPU cannot, so every device gives their whole part."""
+    if x.dtype.kind == "f":
+        return np.asarray(np.power(x, y))
+    negative = y < 0
+    if not negative.any():
+        return np.asarray(np.power(x, y))
+    powers = np.power(x, np.where(negative, y & 1, y))
+    return np.where(negative & (np.abs(x) != 1), 0, powers)

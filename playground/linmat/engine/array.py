@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any, final
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
-from ..core import options, ram
+from ..core import missing, options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
@@ -20,6 +20,24 @@ _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.d
 
 # repr reads the values of arrays up to this size.
 _SHOWN = 1024
+
+
+_Operator = Callable[["Array", Any], Any]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
+    """The plain, reflected and augmented operator of a scalar function."""
+
+    def plain(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other)
+
+    def reflected(self: Array, other: Any) -> Any:
+        return methods.operator(name, other, self)
+
+    def augmented(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other, out=self)
+
+    return plain, reflected, augmented
 
 
 @final
@@ -230,41 +248,31 @@ class Array:
     def __neg__(self) -> Any:
         return methods.operator("negative", self)
 
-    def __add__(self, other: Any) -> Any:
-        return methods.operator("add", self, other)
+    def __pos__(self) -> Any:
+        return methods.operator("positive", self)
 
-    def __radd__(self, other: Any) -> Any:
-        return methods.operator("add", other, self)
+    def __abs__(self) -> Any:
+        return methods.operator("abs", self)
 
-    def __iadd__(self, other: Any) -> Any:
-        return methods.operator("add", self, other, out=self)
+    def __invert__(self) -> Any:
+        return methods.operator("bitwise_invert", self)
 
-    def __sub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return methods.operator("subtract", other, self)
-
-    def __isub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other, out=self)
-
-    def __mul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return methods.operator("multiply", other, self)
-
-    def __imul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other, out=self)
-
-    def __truediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", other, self)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other, out=self)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __lt__ = _operators("less")[0]
+    __le__ = _operators("less_equal")[0]
+    __gt__ = _operators("greater")[0]
+    __ge__ = _operators("greater_equal")[0]
 
     # Comparing identities would answer False for equal values, so these compare NumPy copies.
     def __eq__(self, other: object) -> Any:
@@ -278,6 +286,16 @@ class Array:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype is not int32:
+            raise DTypeError(f"only an int32 Array with no axes is an index, not {self.dtype} of shape {self.shape}.")
+        return int(self.item())
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            raise missing.of_array(name)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..core import options
-from ..core.dtypes import DType, decode, encode
+from ..core.dtypes import DType, bool_, decode, encode, int32
+from ..core.errors import ArgumentError
 from ..core.scalars import SCALARS, Scalar
 from ..core.view import require_broadcastable
 from ..engine.array import Array
@@ -31,7 +32,19 @@ def evaluate(name: str, operands: tuple[Any, ...], out: Any, out_dtype: Any, dev
 
 def operator(name: str, *operands: Any, out: Array | None = None) -> Any:
     """With `out` it is an augmented assignment, which keeps the dtype."""
-    return evaluate(name, operands, out, None if out is None else out.dtype, None)
+    return (_power if name == "pow" else evaluate)(name, operands, out, None if out is None else out.dtype, None)
+
+
+def _power(name: str, operands: tuple[Any, ...], out: Any, out_dtype: Any, device: DeviceLike) -> Any:
+    """`evaluate`, with what is known about an exponent that is one integer."""
+    base, exponent = operands
+    if type(exponent) is int and exponent == 2 and base is not None:
+        return evaluate("square", (base,), out, out_dtype, device)
+    if isinstance(exponent, int | np.integer) and exponent < 0:
+        dtype = str(getattr(base, "dtype", "int32" if isinstance(base, int) else "")).removeprefix("torch.")
+        if dtype in ("int32", "bool"):
+            raise ArgumentError(f"pow: integers cannot be raised to {exponent}. Write {exponent}.0 to get floats.")
+    return evaluate(name, operands, out, out_dtype, device)
 
 
 def cast(x: Array, dtype: DType) -> Array:
@@ -45,6 +58,12 @@ def assign(target: Array, value: Any) -> None:
             # A kernel would round it to float32 first, and then again.
             value = float(decode(encode(np.array(float(value)), dtype), dtype))
         copy(value, target, dtype)
+        return
+    if type(value) in (int, float, bool) and dtype is bool_:
+        copy(bool(value), target, dtype)
+        return
+    if type(value) in (int, bool) and dtype is int32 and -(1 << 31) <= value < 1 << 31:
+        copy(int(value), target, dtype)
         return
     source = value if isinstance(value, Array) else asarray(value, dtype, target.device)
     if source.shape != target.shape:
@@ -76,4 +95,28 @@ def _public(row: Scalar) -> Callable[..., Any]:
     return function
 
 
+def pow(x1: Any, x2: Any, /, *, out: Any = None, out_dtype: Any = None, device: DeviceLike = None) -> Any:
+    """`x1 ** x2`. It works on each element, and broadcasts its operands.
+
+    Integers refuse a negative number as `x2`. A negative element of an array gives the whole part of the power.
+    """
+    return _power("pow", (x1, x2), out, out_dtype, device)
+
+
+def clip(
+    x: Any, /, min: Any = None, max: Any = None, *, out: Any = None, out_dtype: Any = None, device: DeviceLike = None
+) -> Any:
+    """`minimum(maximum(x, min), max)` in one pass. A bound that is None holds nothing back.
+
+    >>> lm.clip(lm.asarray([-2, 0.5, 3]), 0, 1).tolist()
+    [0.0, 0.5, 1.0]
+    """
+    if max is None:
+        return evaluate("maximum", (x, x if min is None else min), out, out_dtype, device)
+    if min is None:
+        return evaluate("minimum", (x, max), out, out_dtype, device)
+    return evaluate("clip", (x, min, max), out, out_dtype, device)
+
+
 FUNCTIONS = {name: _public(row) for name, row in SCALARS.items() if row.summary}
+FUNCTIONS.update(clip=clip, pow=pow)

@@ -81,7 +81,10 @@ class Expression(NamedTuple):
         rows = [(scalar(function), arguments) for function, arguments in self.steps]
         masks = {value for row, arguments in rows for value in arguments[: row.masks]}
         data = {value for row, arguments in rows for value in arguments[row.masks :]}
-        names = _NAMES.get(self.arity) or [f"operand {i}" for i in range(self.arity)]
+        # The names for three operands are those of `where`.
+        names = (_NAMES.get(self.arity) if self.arity < 3 or masks else None) or [
+            f"operand {i}" for i in range(self.arity)
+        ]
         roles = [Role.MASK if i in masks - data else Role.DATA for i in range(self.arity)]
         operands = tuple(Operand(name, role, bool_, in_place=True) for name, role in zip(names, roles, strict=True))
         needs_integers = any(row.wgsl is None for row, _ in rows)

@@ -47,6 +47,8 @@ class Builder:
         masks = [self.converted(mask, bool_) for mask in arguments[: row.masks]]
         data = arguments[row.masks :]
         dtype = self._computed_in(row, [self.kinds[value] for value in data])
+        if dtype is bool_ and row.on_booleans:
+            return self.apply(row.on_booleans, arguments)
         operands = [self._as_float(value) if dtype.is_float else value for value in data]
         if row.result is bool_ and dtype.itemsize == 2:
             # As in NumPy, float16(0.1) equals 0.1.

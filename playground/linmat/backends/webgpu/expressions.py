@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from functools import cache
+from importlib import resources
 from typing import Any, NamedTuple
 
 from ...core.scalars import PARAMETERS, scalar
@@ -18,6 +21,14 @@ class Function(NamedTuple):
     parameters: str
     result: str
     expression: str
+    helpers: tuple[str, ...]
+
+
+@cache
+def _helper_files() -> dict[str, str]:
+    """For each function in a math_*.wgsl, that file."""
+    files = [file for file in resources.files("linmat.shaders").iterdir() if file.name.startswith("math_")]
+    return {name: file.name for file in files for name in re.findall(r"^fn (\w+)", file.read_text("utf-8"), re.M)}
 
 
 def _function_name(name: str, integer: bool) -> str:
@@ -29,7 +40,10 @@ def _function(name: str, integer: bool) -> Function:
     kinds = ["i32" if integer or i < row.masks else "f32" for i in range(row.arity)]
     parameters = ", ".join(f"{parameter}: {kind}" for parameter, kind in zip(PARAMETERS, kinds, strict=False))
     result = "i32" if row.gives_integer(integer) else "f32"
-    return Function(_function_name(name, integer), parameters, result, row.expression("wgsl", integer))
+    expression = row.expression("wgsl", integer)
+    files = _helper_files()
+    helpers = {files[called] for called in re.findall(r"(\w+)\(", expression) if called in files}
+    return Function(_function_name(name, integer), parameters, result, expression, tuple(sorted(helpers)))
 
 
 def activation(name: str | None) -> dict[str, Any]:
