@@ -36,6 +36,7 @@ from .ops.elementwise import FUNCTIONS as _FUNCTIONS
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
+from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
 
 if TYPE_CHECKING:
@@ -105,9 +106,14 @@ __all__ = [
     "QuantizedLinear",
     "ShaderError",
     "ShapeError",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
     "asarray",
     "capture",
     "cuda_stream",
+    "cumulative_sum",
     "default_device",
     "devices",
     "empty",
@@ -124,18 +130,25 @@ __all__ = [
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
+    "max",
+    "mean",
     "memory_in_use",
+    "min",
     "profile",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "std",
+    "sum",
     "synchronize",
     "synchronize_async",
     "take",
+    "top_k",
     "tune",
     "tune_async",
+    "var",
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",

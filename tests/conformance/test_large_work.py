@@ -82,6 +82,26 @@ def quantised(device, rng):
     assert_exact(layer(x), product(x, weight.T))
 
 
+def argmax(device, rng):
+    x = integers(rng, 523, 128)
+    assert_exact(lm.argmax(x, axis=1, device=device), x.argmax(1))
+
+
+def column_sums(device, rng):
+    x = integers(rng, 12, 8200)
+    assert_exact(lm.sum(x, axis=0, device=device), x.sum(0))
+
+
+def cumulative_sum(device, rng):
+    x = integers(rng, 523, 128)
+    assert_exact(lm.cumulative_sum(x, axis=1, device=device), x.cumsum(1))
+
+
+def top_k(rows, n, k, device, rng):
+    x = integers(rng, rows, n, high=50)
+    assert_exact(lm.top_k(x, k, device=device)[1], np.argsort(-x, kind="stable")[:, :k])
+
+
 CASES = {
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
@@ -98,6 +118,11 @@ CASES = {
     "gather": (take, {}),
     "gather, scattering": (scatter, {}),
     "rows": (softmax, {}),
+    "reduce": (argmax, {}),
+    "reduce, columns": (column_sums, {}),
+    "scan": (cumulative_sum, {}),
+    "top_k": (partial(top_k, 523, 100, 5), {}),
+    "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),
 }

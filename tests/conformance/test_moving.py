@@ -72,6 +72,10 @@ WORK = {
         lambda a, t: lm.fwht(a[:t, : 1 << t % 6], norm="backward"),
         lambda a, t: a[:t, : 1 << t % 6] @ sylvester(1 << t % 6),
     ),
+    "sum": (lambda a, t: lm.sum(a[:t, t:], axis=t % 2), lambda a, t: a[:t, t:].sum(t % 2)),
+    "argmax": (lambda a, t: lm.argmax(a[t % 5 : t, t:]), lambda a, t: a[t % 5 : t, t:].argmax()),
+    "cumulative_sum": (lambda a, t: lm.cumulative_sum(a[:t, t:], axis=1), lambda a, t: a[:t, t:].cumsum(1)),
+    "top_k": (lambda a, t: lm.top_k(a[:t, t:], t)[1], lambda a, t: np.argsort(-a[:t, t:], kind="stable")[:, :t]),
     "take": (lambda a, t: lm.take(a[:t, t:], list(range(t))[::-1]), lambda a, t: a[:t, t:][::-1]),
 }
 
@@ -87,6 +91,27 @@ def test_each_step_is_right(device, name, on_host):
             assert_exact(work(a, t), (reference or work)(X.astype(np.float64), t))
     finally:
         lm.set_default_device(None)
+
+
+GROWING = {
+    "max": (lambda a: lm.max(a, axis=0), lambda x: x.max(0)),
+    "argmin": (lambda a: lm.argmin(a, axis=1), lambda x: x.argmin(1)),
+    "var": (lambda a: lm.var(a, axis=1), lambda x: x.var(1)),
+    "cumulative_sum": (lambda a: lm.cumulative_sum(a, axis=1), lambda x: x.cumsum(1)),
+    "top_k": (lambda a: lm.top_k(a, 5)[1], lambda x: np.argsort(-x, kind="stable")[:, :5]),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_reductions_of_a_growing_row(device, rng, name):
+    (work, reference), x = GROWING[name], integers(rng, 2, 4800)
+    a = lm.asarray(x, device=device)
+    plan_cache.clear()
+    with plans_made() as spy:
+        results = {t: work(a[:, :t]) for t in range(4400, 4500)}
+    assert spy.call_count <= 10
+    for t in range(4400, 4500, 11):
+        np.testing.assert_allclose(results[t], reference(x[:, :t].astype(np.float64)), rtol=1e-6)
 
 
 def test_scalars_of_every_sort_move(device):

@@ -16,7 +16,8 @@ from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.elementwise import Expression, copy
-from linmat.plan.specs import Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.reductions import reduce
+from linmat.plan.specs import Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -34,6 +35,26 @@ def every_function(view, integer):
     return Expression("all", 1, steps).spec([view], view._replace(dtype=bool_ if integer else view.dtype))
 
 
+def reductions():
+    """Each reduction, each dtype and each way to load, though not in every combination."""
+    dense, scratch = View.dense, Scratch(5)
+    for name, dtype, result, shape, axis in [
+        ("sum", float32, float32, (4, 1 << 20), 1),
+        ("sum", bool_, int32, (64, 64), 0),
+        ("mean", bfloat16, bfloat16, (64, 7), 0),
+        ("max", float16, float16, (64, 64), 1),
+        ("min", int32, int32, (64, 3), 1),
+        ("argmax", float64, int32, (1 << 16, 64), 0),
+        ("argmin", int32, int32, (64, 64), 1),
+        ("std", int32, float32, (64, 64), 0),
+        ("all", bool_, bool_, (64, 64), 1),
+    ]:
+        yield from reduce(name, dense(dtype, shape), [axis], dense(result, (shape[1 - axis],)), scratch)
+    for dtype, held in ((float16, float32), (bool_, int32), (float64, float64)):
+        yield Scan(held, dense(dtype, (2, 64)), dense(held, (2, 64)))
+        yield TopK(*(dense(each, (2, 5000)) for each in (dtype, dtype, int32)))
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
@@ -45,6 +66,7 @@ def specs():
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
+    yield from reductions()
     yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:

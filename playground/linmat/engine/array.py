@@ -14,6 +14,7 @@ from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
 from . import hooks, recording
 from .device import Device, resolve
+from .hiding import hidden_from_numpy
 from .storage import Storage, download, download_async, require_alive, require_blocking, upload
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
@@ -173,6 +174,65 @@ class Array:
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
+
+    @hidden_from_numpy
+    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.sum` of the array."""
+        return methods.reduction("sum", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.mean` of the array."""
+        return methods.reduction("mean", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def max(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.max` of the array."""
+        return methods.reduction("max", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def min(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.min` of the array."""
+        return methods.reduction("min", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmax(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmax` of the array."""
+        return methods.reduction("argmax", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmin(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmin` of the array."""
+        return methods.reduction("argmin", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def any(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.any` of the array."""
+        return methods.reduction("any", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def all(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.all` of the array."""
+        return methods.reduction("all", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def var(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.var` of the array."""
+        return methods.spread("var", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def std(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.std` of the array."""
+        return methods.spread("std", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def cumsum(self, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+        """`lm.cumulative_sum` of the array, or with no axis, of all its elements in row-major order."""
+        return methods.cumulative_sum(self.reshape(-1) if axis is None else self, axis, dtype=dtype, out=out)
 
     @property
     def _byte_offset(self) -> int:

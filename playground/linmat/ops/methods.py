@@ -4,5 +4,6 @@ from __future__ import annotations
 
 from .elementwise import assign, cast, operator
 from .products import matmul
+from .reductions import cumulative_sum, reduction, spread
 
-__all__ = ["assign", "cast", "matmul", "operator"]
+__all__ = ["assign", "cast", "cumulative_sum", "matmul", "operator", "reduction", "spread"]

@@ -116,6 +116,60 @@ class RowOp:
     eps: float = 0.0
 
 
+@dataclass(frozen=True)
+class Reduce:
+    """out[..., 0] = the terms of x along its last axis, combined by a row of the table of scalar functions.
+
+    `x` is (*leading, n) and the other views are (*leading, 1), with at least one leading axis, and n > 0. A term is an
+    element converted to `dtype`, which is bool, int32, float32 or float64. `out` holds floats if and only if that does.
+    Floats are added pairwise or better, in an order that only the views decide.
+    """
+
+    function: str
+    """One of `reductions.IDENTITIES`."""
+    dtype: DType
+    x: View
+    out: View
+    finds_index: bool = False
+    """If set, `out` is int32, and gets the index of the first term that is the result. A NaN beats every number."""
+    pivot: View | None = None
+    """If set, a term is x - pivot, rounded once. It has the dtype of `x`."""
+    centre: View | None = None
+    """If set, a term is (x - pivot - centre)²."""
+    divisor: float = 1.0
+    root: bool = False
+    """A sum of floats is divided by `divisor`, and then with `root` gives its square root."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """out[..., i] = carry + x[..., 0] + ... + x[..., i], in `dtype`, which is int32, float32 or float64.
+
+    Both are (*leading, n), and `carry` is (*leading, 1), with at least one leading axis. `out` holds floats if and only
+    if `dtype` does. The error grows with log(n).
+    """
+
+    dtype: DType
+    x: View
+    out: View
+    carry: View | None = None
+    exclusive: bool = False
+    """If set, each sum stops before x[..., i]."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The k largest elements of each row of `x`, (*leading, n), in falling order, with at least one leading axis.
+
+    `out` has the dtype of `x` and `indices` is int32; both are (*leading, k). NaN is the largest, the two zeros are
+    equal, and equal elements keep their order.
+    """
+
+    x: View
+    out: View
+    indices: View
+
+
 UNIT = 32
 """Quantised rows are padded with zero codes to a multiple of this many, and no group is shorter."""
 
@@ -159,7 +213,9 @@ class QuantizedGemm:
     activation: str | None = None
 
 
-Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Quantize | QuantizedGemm
+Spec: TypeAlias = (
+    Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Reduce | Scan | TopK | Quantize | QuantizedGemm
+)
 
 
 class Scratch:

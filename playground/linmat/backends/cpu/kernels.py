@@ -11,9 +11,23 @@ from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
 from ...plan import hadamard, products
 from ...plan.rows import views_of
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from ...plan.specs import (
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reduce,
+    Reorder,
+    RowOp,
+    Scan,
+    Scratch,
+    Spec,
+    TopK,
+)
 from ..protocol import Launch
-from . import formulas, quantized_numpy
+from . import formulas, quantized_numpy, reductions
 from .blocks import BLOCK, Buffers, bits, load, numpy_launch, store, whole_rows
 from .rows import normalize, softmax
 
@@ -33,6 +47,8 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, _hadamard, spec, accumulator(spec.x.dtype, spec.out.dtype))]
         case Reorder():
             return [numpy_launch(name, _reorder, spec)]
+        case Reduce() | Scan() | TopK():
+            return list(reductions.launches(spec, scratch))
         case RowOp():
             return [numpy_launch(name, _row_op, spec, accumulator(*(view.dtype for view in views_of(spec).values())))]
         case Gather():

@@ -37,6 +37,11 @@ def activation(name: str | None) -> dict[str, Any]:
     return {"FUNCTIONS": [] if name is None else [_function(name, integer=False)]}
 
 
+def combining(name: str, integer: bool) -> dict[str, Any]:
+    """For reduce.wgsl."""
+    return {"FUNCTIONS": [_function(name, integer)], "COMBINE": _function_name(name, integer)}
+
+
 class Bound(NamedTuple):
     """A formula with its operands, as a `Kernel` takes them."""
 

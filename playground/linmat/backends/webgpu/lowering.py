@@ -5,8 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...plan.hadamard import unfused
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
+from ...plan.specs import (
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reduce,
+    Reorder,
+    RowOp,
+    Scan,
+    Scratch,
+    Spec,
+    TopK,
+)
+from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_reductions, lower_rows
 from .kernel import Kernel
 from .target import Target
 
@@ -29,6 +43,12 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_elementwise.reorder(spec, target)
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
+        case Reduce():
+            return lower_reductions.reduce(spec, target, scratch)
+        case Scan():
+            return lower_reductions.scan(spec, target, scratch)
+        case TopK():
+            return lower_reductions.top_k(spec, target, scratch)
         case Gather():
             return lower_elementwise.gather(spec, target)
         case Elementwise():

@@ -1,0 +1,30 @@
+// Merges sorted lists of p.beta elements, WAYS at a time, and keeps the first p.alpha of each result. A thread takes one
+// element, whose new position is its old one plus the number of elements in the other lists that go before it.
+#include "rank.cuh"
+
+KERNEL(THREADS, 1) {
+  i64 flat = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (flat >= p.count) return;
+  const i64 col = split(flat, p.depth), list = p.beta, kept = p.alpha;
+  const Place row = locate(p, flat, COL);
+  const auto rank_at = [&](i64 at) { return rank_of(widen(element<IN>(p, row, X, at))); };
+  const Rank rank = rank_at(col);
+
+  i64 own = col;
+  i64 position = split(own, list);
+  const i64 first = own - own % WAYS;
+  for (i64 other = first; other < first + WAYS; other++) {
+    if (other == own) continue;
+    const u32 start = min(other * list, p.depth);
+    u32 low = start, high = min(start + list, p.depth);
+    while (low < high) {
+      const u32 middle = (low + high) / 2;
+      const Rank theirs = rank_at(middle);
+      // Of equal elements, those of the earlier list go first.
+      if (theirs > rank || (theirs == rank && other < own)) low = middle + 1;
+      else high = middle;
+    }
+    position += low - start;
+  }
+  if (position < kept) keep(p, row, col, own / WAYS * kept + position);
+}

@@ -1,0 +1,28 @@
+// What the kernels of top_k share. X is what is left of each row, and PLACES, if it is there, has their indices.
+#pragma once
+#include "common.cuh"
+
+constexpr int INDICES = FIRST, X = SECOND, PLACES = THIRD, COL = AXES - 1;
+
+// Ranks: unsigned integers in the order of the elements. NaN is above all numbers, and the two zeros are one.
+template <class Rank>
+INLINE Rank rank_of_float(Rank bits, bool is_nan) {
+  constexpr Rank MIDDLE = ~(~Rank(0) >> 1);
+  return is_nan ? ~Rank(0) : bits >= MIDDLE ? -bits : MIDDLE + bits;
+}
+INLINE u32 rank_of(int x) { return u32(x) ^ 0x80000000u; }
+INLINE u32 rank_of(float x) { return rank_of_float(__float_as_uint(x), x != x); }
+INLINE unsigned long long rank_of(double x) { return rank_of_float<unsigned long long>(__double_as_longlong(x), x != x); }
+
+using Rank = decltype(rank_of(widen(IN{})));
+
+template <class T>
+INLINE T& element(const Params& p, const Place& row, int role, i64 col) {
+  return ((T*)p.data[role])[row.at[role] + col * p.operand[role].step[COL]];
+}
+
+// Puts an element of X, and its index, at a position of the output.
+INLINE void keep(const Params& p, const Place& row, i64 col, i64 position) {
+  narrow(element<RESULT>(p, row, OUT, position), widen(element<IN>(p, row, X, col)));
+  element<int>(p, row, INDICES, position) = present(p, PLACES) ? element<int>(p, row, PLACES, col) : col;
+}
