@@ -13,7 +13,7 @@ from .. import backends
 from ..backends.protocol import Adapter, Backend
 from ..core.dtypes import DType
 from ..core.errors import ArgumentError, DeviceError, DTypeError
-from . import hooks
+from . import faults, hooks
 
 _lock = threading.RLock()
 
@@ -44,8 +44,9 @@ class Device:
         self.is_software = adapter.is_software
         self._adapter = adapter
         self._backend: Backend | None = None
-        # Bytes by id of storage. Dictionary updates are atomic, so a finaliser needs no lock.
-        self._live: dict[int, int] = {}
+        # The bytes of each storage, by a weak reference whose callback is `pop`. That runs no Python, so it needs no
+        # lock, and cannot swallow a Ctrl-C.
+        self._live: dict[object, int] = {}
 
     @property
     def backend(self) -> Backend:
@@ -237,6 +238,7 @@ def synchronize(device: DeviceLike = None) -> None:
     """
     for backend in _opened(device):
         backend.synchronize()
+        faults.check(backend)
 
 
 async def synchronize_async(device: DeviceLike = None) -> None:
@@ -248,6 +250,7 @@ async def synchronize_async(device: DeviceLike = None) -> None:
     for backend in _opened(device):
         # A read takes its turn after all the work before it.
         await backend.read_async(backend.allocate(4), 0, np.empty(4, np.uint8))
+        await faults.check_async(backend)
 
 
 def empty_cache(device: DeviceLike = None) -> None:

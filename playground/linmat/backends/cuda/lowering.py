@@ -14,13 +14,23 @@ from ...plan.specs import (
     QuantizedGemm,
     Reduce,
     Reorder,
+    RowFormula,
     RowOp,
     Scan,
     Scratch,
     Spec,
     TopK,
 )
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_reductions, lower_rows
+from . import (
+    lower_base,
+    lower_elementwise,
+    lower_fwht,
+    lower_gather,
+    lower_gemm,
+    lower_quantized,
+    lower_reductions,
+    lower_rows,
+)
 from .blas_plan import BlasCall
 from .kernel import Kernel
 from .tuning import Target
@@ -51,6 +61,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
         case TopK():
             return lower_reductions.top_k(spec, scratch)
         case Gather():
-            return lower_elementwise.gather(spec)
+            return lower_gather.gather(spec)
+        case RowFormula():
+            return lower_rows.formula(spec, scratch)
         case Elementwise():
             return lower_elementwise.elementwise(spec, scratch)

@@ -14,13 +14,24 @@ from ...plan.specs import (
     QuantizedGemm,
     Reduce,
     Reorder,
+    RowFormula,
     RowOp,
     Scan,
     Scratch,
     Spec,
     TopK,
 )
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_reductions, lower_rows
+from . import (
+    lower_base,
+    lower_elementwise,
+    lower_fwht,
+    lower_gather,
+    lower_gemm,
+    lower_quantized,
+    lower_reductions,
+    lower_row_formula,
+    lower_rows,
+)
 from .kernel import Kernel
 from .target import Target
 
@@ -50,6 +61,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
         case TopK():
             return lower_reductions.top_k(spec, target, scratch)
         case Gather():
-            return lower_elementwise.gather(spec, target)
+            return lower_gather.gather(spec, target)
+        case RowFormula():
+            return lower_row_formula.formula(spec, target, scratch)
         case Elementwise():
             return lower_elementwise.elementwise(spec, target, scratch)
