@@ -73,7 +73,7 @@ WORK = {
         lambda a, t: a[:t, : 1 << t % 6] @ sylvester(1 << t % 6),
     ),
     "sum": (lambda a, t: lm.sum(a[:t, t:], axis=t % 2), lambda a, t: a[:t, t:].sum(t % 2)),
-    "argmax": (lambda a, t: lm.argmax(a[t % 5 : t, t:]), lambda a, t: a[t % 5 : t, t:].argmax()),
+    "argmax": (lambda a, t: lm.argmax(a[t % 3 : t, t:]), lambda a, t: a[t % 3 : t, t:].argmax()),
     "cumulative_sum": (lambda a, t: lm.cumulative_sum(a[:t, t:], axis=1), lambda a, t: a[:t, t:].cumsum(1)),
     "top_k": (lambda a, t: lm.top_k(a[:t, t:], t)[1], lambda a, t: np.argsort(-a[:t, t:], kind="stable")[:, :t]),
     "take": (lambda a, t: lm.take(a[:t, t:], list(range(t))[::-1]), lambda a, t: a[:t, t:][::-1]),
