@@ -39,6 +39,7 @@ from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
+from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
 
 if TYPE_CHECKING:
@@ -109,9 +110,14 @@ __all__ = [
     "QuantizedLinear",
     "ShaderError",
     "ShapeError",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
     "asarray",
     "capture",
     "cuda_stream",
+    "cumulative_sum",
     "default_device",
     "devices",
     "empty",
@@ -129,7 +135,10 @@ __all__ = [
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
+    "max",
+    "mean",
     "memory_in_use",
+    "min",
     "no_downloads",
     "profile",
     "rms_norm",
@@ -137,11 +146,15 @@ __all__ = [
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "std",
+    "sum",
     "synchronize",
     "synchronize_async",
     "take",
+    "top_k",
     "tune",
     "tune_async",
+    "var",
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",

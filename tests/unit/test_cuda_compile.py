@@ -1,9 +1,11 @@
 """Every CUDA kernel variant compiles, and the cache on disk survives damage. NVRTC needs no GPU."""
 
+import hashlib
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +20,8 @@ from linmat.plan import bases
 from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
-from linmat.plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.reductions import reduce
+from linmat.plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -39,6 +42,26 @@ def every_function(view, integer):
     return Expression("all", 1, steps).spec([view], view._replace(dtype=bool_ if integer else view.dtype))
 
 
+def reductions():
+    """Each reduction, each dtype and each way to load, though not in every combination."""
+    dense, scratch = View.dense, Scratch(5)
+    for name, dtype, result, shape, axis in [
+        ("sum", float32, float32, (4, 1 << 20), 1),
+        ("sum", bool_, int32, (64, 64), 0),
+        ("mean", bfloat16, bfloat16, (64, 7), 0),
+        ("max", float16, float16, (64, 64), 1),
+        ("min", int32, int32, (64, 3), 1),
+        ("argmax", float64, int32, (1 << 16, 64), 0),
+        ("argmin", int32, int32, (64, 64), 1),
+        ("std", int32, float32, (64, 64), 0),
+        ("all", bool_, bool_, (64, 64), 1),
+    ]:
+        yield from reduce(name, dense(dtype, shape), [axis], dense(result, (shape[1 - axis],)), scratch)
+    for dtype, held in ((float16, float32), (bool_, int32), (float64, float64)):
+        yield Scan(held, dense(dtype, (2, 64)), dense(held, (2, 64)))
+        yield TopK(*(dense(each, (2, 5000)) for each in (dtype, dtype, int32)))
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
@@ -55,6 +78,7 @@ def specs():
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
+    yield from reductions()
     yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:
@@ -78,6 +102,18 @@ def specs():
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 
 
+@pytest.fixture
+def earlier_builds(request, tmp_path, monkeypatch):
+    """Keeps compiled kernels in pytest's cache, so that a run compiles only what changed. --cache-clear forgets them.
+
+    A kernel's entry is named by its variant, its sources and NVRTC's version. The folder's name adds the options.
+    """
+    options = hashlib.sha256(Path(compiler.__file__).read_bytes()).hexdigest()[:16]
+    cache = getattr(request.config, "cache", None)
+    monkeypatch.setenv("LINMAT_CACHE_DIR", str(cache.mkdir(f"kernels-{options}") if cache else tmp_path))
+
+
+@pytest.mark.usefixtures("earlier_builds")
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.capability}")
 def test_every_variant_compiles(card):
     work = [step for spec in specs() for step in lower(spec, card, Scratch(5)) if isinstance(step, Kernel)]
@@ -86,7 +122,8 @@ def test_every_variant_compiles(card):
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
     assert {source.filename for source in sources} == files
     with ThreadPoolExecutor(2) as pool:
-        assert all(code.startswith(b"\x7fELF") for code in pool.map(compiler.build, sources, [card.capability] * 999))
+        images = pool.map(compiler.image, sources, itertools.repeat(card.capability))
+        assert all(code.startswith(b"\x7fELF") for code in images)
 
 
 SMALL = Source.of("reorder.cu", REAL="float32", THREADS=64)

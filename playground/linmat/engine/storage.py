@@ -10,6 +10,7 @@ import numpy as np
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
+from ..core.excerpts import Excerpt
 from . import downloads, faults, profiling
 from .device import Device
 
@@ -39,6 +40,7 @@ class Storage:
         "device",
         "mirror",
         "nbytes",
+        "origin",
         "readonly",
         "shared",
     )
@@ -51,6 +53,8 @@ class Storage:
         self.readonly = readonly
         self.mirror: NDArray | None = None
         """A host copy of a GPU buffer, for values that may be needed without a read."""
+        self.origin: Excerpt | None = None
+        """The part of a file that the values were loaded from, until they are written."""
         self.checked: object = None
         """The last check that the values passed, so that it need not read them again."""
         self.shared = False
@@ -59,8 +63,8 @@ class Storage:
         live[ref(self, live.pop)] = nbytes
 
     def forget(self) -> None:
-        """Notes that the values are being written."""
-        self.mirror = self.checked = None
+        """Every write must come by here, or what is known of the old values would pass for the new ones."""
+        self.mirror = self.origin = self.checked = None
 
     def share(self) -> None:
         self.shared = True
@@ -84,6 +88,17 @@ def require_blocking(backend: Backend, what: str) -> None:
     downloads.require_allowed(backend, what)
     if not backend.can_block():
         raise DeviceError(f"{what} needs a blocking read from the GPU. {CANNOT_BLOCK}")
+
+
+def read_origin(origin: Excerpt) -> NDArray:
+    """For a browser that cannot block, where the file is the only other place that has the values."""
+    data = origin.read()
+    if data is None:
+        raise DeviceError(
+            f"{origin.file.name} was changed after this array was loaded from it, so its values need a blocking read "
+            f"from the GPU. {CANNOT_BLOCK}"
+        )
+    return data
 
 
 def upload(backend: Backend, data: NDArray) -> Buffer:

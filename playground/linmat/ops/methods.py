@@ -5,5 +5,17 @@ from __future__ import annotations
 from .elementwise import assign, cast, operator
 from .indexing import holds_indices, put_at, take_at
 from .products import matmul
+from .reductions import cumulative_sum, reduction, spread
 
-__all__ = ["assign", "cast", "holds_indices", "matmul", "operator", "put_at", "take_at"]
+__all__ = [
+    "assign",
+    "cast",
+    "cumulative_sum",
+    "holds_indices",
+    "matmul",
+    "operator",
+    "put_at",
+    "reduction",
+    "spread",
+    "take_at",
+]

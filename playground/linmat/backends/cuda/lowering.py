@@ -12,13 +12,25 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    Reduce,
     Reorder,
     RowFormula,
     RowOp,
+    Scan,
     Scratch,
     Spec,
+    TopK,
 )
-from . import lower_base, lower_elementwise, lower_fwht, lower_gather, lower_gemm, lower_quantized, lower_rows
+from . import (
+    lower_base,
+    lower_elementwise,
+    lower_fwht,
+    lower_gather,
+    lower_gemm,
+    lower_quantized,
+    lower_reductions,
+    lower_rows,
+)
 from .blas_plan import BlasCall
 from .kernel import Kernel
 from .tuning import Target
@@ -42,6 +54,12 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
             return lower_elementwise.reorder(spec)
         case RowOp():
             return lower_rows.rows(spec)
+        case Reduce():
+            return lower_reductions.reduce(spec, target, scratch)
+        case Scan():
+            return lower_reductions.scan(spec, target, scratch)
+        case TopK():
+            return lower_reductions.top_k(spec, scratch)
         case Gather():
             return lower_gather.gather(spec)
         case RowFormula():

@@ -12,11 +12,14 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    Reduce,
     Reorder,
     RowFormula,
     RowOp,
+    Scan,
     Scratch,
     Spec,
+    TopK,
 )
 from . import (
     lower_base,
@@ -25,6 +28,7 @@ from . import (
     lower_gather,
     lower_gemm,
     lower_quantized,
+    lower_reductions,
     lower_row_formula,
     lower_rows,
 )
@@ -50,6 +54,12 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_elementwise.reorder(spec, target)
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
+        case Reduce():
+            return lower_reductions.reduce(spec, target, scratch)
+        case Scan():
+            return lower_reductions.scan(spec, target, scratch)
+        case TopK():
+            return lower_reductions.top_k(spec, target, scratch)
         case Gather():
             return lower_gather.gather(spec, target)
         case RowFormula():
