@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import released, wiring
 from .backends.cpu.threads import get_num_threads, set_num_threads
+from .core import missing as _missing
 from .core.errors import (
     ArgumentError,
     DeviceError,
@@ -38,6 +39,7 @@ from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
+from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from .layers.linear import Linear
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
+    from .ops.functions import *  # noqa: F403
     from .ops.tuner import tune, tune_async
 
 __version__ = VERSION
@@ -82,7 +85,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
         if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
         if name not in _MODULE_OF:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise _missing.of_module(name)
         value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
         return value
 
@@ -107,9 +110,14 @@ __all__ = [
     "QuantizedLinear",
     "ShaderError",
     "ShapeError",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
     "asarray",
     "capture",
     "cuda_stream",
+    "cumulative_sum",
     "default_device",
     "devices",
     "empty",
@@ -127,7 +135,10 @@ __all__ = [
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
+    "max",
+    "mean",
     "memory_in_use",
+    "min",
     "no_downloads",
     "profile",
     "rms_norm",
@@ -135,11 +146,15 @@ __all__ = [
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "std",
+    "sum",
     "synchronize",
     "synchronize_async",
     "take",
+    "top_k",
     "tune",
     "tune_async",
+    "var",
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",

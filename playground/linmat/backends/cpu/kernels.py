@@ -20,14 +20,17 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    Reduce,
     Reorder,
     RowFormula,
     RowOp,
+    Scan,
     Scratch,
     Spec,
+    TopK,
 )
 from ..protocol import Launch
-from . import formulas, quantized_numpy
+from . import formulas, quantized_numpy, reductions
 from .blocks import BLOCK, Buffers, bits, load, numpy_launch, store, whole_rows
 from .rows import normalize, softmax
 
@@ -47,6 +50,8 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, _hadamard, spec, accumulator(spec.x.dtype, spec.out.dtype))]
         case Reorder():
             return [numpy_launch(name, _reorder, spec)]
+        case Reduce() | Scan() | TopK():
+            return list(reductions.launches(spec, scratch))
         case RowOp():
             return [numpy_launch(name, _row_op, spec, accumulator(*(view.dtype for view in views_of(spec).values())))]
         case Gather():
