@@ -73,7 +73,7 @@ fn terms_of(x: ${Loaded}) -> ${Terms} {
 }
 
 #if DIVIDES
-fn is_finite(x: vec4f) -> vec4<bool> {
+fn are_finite(x: vec4f) -> vec4<bool> {
   return (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) < vec4u(0x7f800000u);
 }
 
@@ -81,15 +81,15 @@ fn finished(sums: vec4f) -> vec4f {
   var result = sums;
   if (p.divisor == 0.0) {
     let unbounded = select(vec4u(0x7f800000u), vec4u(0x7fc00000u), sums == vec4f(0.0));
-    result = select(sums, bitcast<vec4f>(unbounded), is_finite(sums));
+    result = select(sums, bitcast<vec4f>(unbounded), are_finite(sums));
   } else if (p.divisor != 1.0) {
     // WGSL's quotient may be 2.5 units off. Dividing what it leaves over makes the mean of equal integers exact.
     let rough = sums / p.divisor;
     let left_over = fma(-rough, vec4f(p.divisor), sums);
-    result = select(rough, rough + left_over / p.divisor, is_finite(left_over));
-    result = select(sums, result, is_finite(sums));
+    result = select(rough, rough + left_over / p.divisor, are_finite(left_over));
+    result = select(sums, result, are_finite(sums));
   }
-  return select(result, sqrt(result), is_finite(result) & vec4<bool>(p.root != 0u));
+  return select(result, sqrt(result), are_finite(result) & vec4<bool>(p.root != 0u));
 }
 #end
 

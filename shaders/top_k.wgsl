@@ -1,14 +1,10 @@
 // The p.kept largest elements of each span of a row, in order. A workgroup holds TILE entries: one span, or several
 // short ones. A bitonic network sorts them into lists of p.list, and then merges pairs of lists and drops the worse
 // half, until each span has one list. Both p.span and p.list are powers of two.
-//
-// "places", if it is there, has the index that each element of x stands for.
 #include "common.wgsl"
-#let FALLING = False
-#include "rank.wgsl"
+#include "entry.wgsl"
 
-// An element's rank, and its position in the row.
-var<workgroup> entries: array<vec2u, ${TILE}>;
+var<workgroup> entries: array<Entry, ${TILE}>;
 
 // One step of the network. Live entries are numbered without the gaps that dropped lists have left between them:
 // `spread` lists' worth of room holds one. Each entry whose number has `bit` clear meets the one at its number ^ `flip`.
@@ -20,7 +16,7 @@ fn exchange(thread: u32, pairs: u32, spread: u32, bit: u32, flip: u32) {
     let slots = (numbers - within) * spread + within;
     let a = entries[slots.x];
     let b = entries[slots.y];
-    if (b.x > a.x || (b.x == a.x && b.y < a.y)) {
+    if (beats(b, a)) {
       entries[slots.x] = b;
       entries[slots.y] = a;
     }
@@ -53,11 +49,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let slot${i} = thread + ${i * THREADS}u;
   if (spans > 1u) { span = span_of(first + min(slot${i} >> span_bits, spans - 1u)); }
   let col${i} = span.start + (slot${i} & (p.span - 1u));
-  let bits${i} = x_fetch(span.at.x + min(col${i}, p.length - 1u) * p.x_col, 0u, 0u);
+  let bits${i} = fetch_at(span.at, col${i});
 #end
-  // What lies past the end of a row has the lowest rank, and loses every tie by its position.
 #for i in range(TILE // THREADS)
-  entries[slot${i}] = vec2u(select(0u, ranks_of(x_decode(bits${i})).x, col${i} < p.length), col${i});
+  entries[slot${i}] = entry_of(bits${i}, col${i});
 #end
   workgroupBarrier();
 
@@ -80,10 +75,6 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let col = entries[which * p.span + place].y;
     if (col >= p.length) { continue; }
     span = span_of(first + which);
-    let at = span.at;
-    let to = span.number * p.kept + place;
-    let index = ${"places_bits(at.places + col * p.places_col)" if "places" in OPERANDS else "p.first + col"};
-    out_store(at.out + to * p.out_col, 0u, 0u, x_load(at.x + col * p.x_col, 0u, 0u));
-    out_indices_put(at.out_indices + to * p.out_indices_col, index);
+    keep(span.at, col, span.number * p.kept + place);
   }
 }

@@ -1,12 +1,7 @@
 // The p.alpha largest elements of each of p.count spans, in order, from rows of p.depth. A block holds TILE entries: one
 // span, or several short ones. A bitonic network sorts them into lists, and then merges pairs of lists and drops the
 // worse half, until each span has one list. The low bytes of p.code are the logarithms of a span and of a list.
-#include "rank.cuh"
-
-struct alignas(2 * sizeof(Rank)) Entry {
-  Rank rank;
-  u32 col;
-};
+#include "entry.cuh"
 
 KERNEL(THREADS, 1) {
   __shared__ Entry entries[TILE];
@@ -31,12 +26,10 @@ KERNEL(THREADS, 1) {
     const int slot = threadIdx.x + i * THREADS;
     if (spans > 1) go_to(min(slot >> span_bits, spans - 1));
     cols[i] = number * span + (slot & (span - 1));
-    loaded[i] = element<IN>(p, row, X, min(i64(cols[i]), p.depth - 1));
+    loaded[i] = fetch_at(p, row, cols[i]);
   }
-  // What lies past the end of a row has the lowest rank, and loses every tie by its position.
 #pragma unroll
-  for (int i = 0; i < TILE / THREADS; i++)
-    entries[threadIdx.x + i * THREADS] = {cols[i] < p.depth ? rank_of(widen(loaded[i])) : 0, cols[i]};
+  for (int i = 0; i < TILE / THREADS; i++) entries[threadIdx.x + i * THREADS] = entry_of(p, loaded[i], cols[i]);
   __syncthreads();
 
   // One step of the network. Live entries are numbered without the gaps that dropped lists have left between them:
@@ -49,7 +42,7 @@ KERNEL(THREADS, 1) {
       const int live = 2 * pair - (pair & (bit - 1));
       const int low = slot_of(live), high = slot_of(live ^ flip);
       const Entry a = entries[low], b = entries[high];
-      if (b.rank > a.rank || (b.rank == a.rank && b.col < a.col)) entries[low] = b, entries[high] = a;
+      if (beats(b, a)) entries[low] = b, entries[high] = a;
     }
     __syncthreads();
   };

@@ -180,8 +180,8 @@ class Bench:
         return title, self.cell(f"cumsum, {title}", lambda _: ours.cumsum(axis), lambda _: theirs.cumsum(axis), 20, 2)
 
     def paces(self):
-        changes = [{}, {"waves": 1}, {"waves": 4}, {"waves": 8}, {"least_turns": 16}, {"most_turns": 4}]
-        changes += [{"spacing": 8}, {"spacing": 128}, {"unroll": 2}, {"unroll": 8}]
+        changes = [{}, {"waves": 1}, {"waves": 16}, {"least_turns": 1}, {"least_turns": 2}, {"least_turns": 8}]
+        changes += [{"line_bytes": 64}, {"line_bytes": 256}, {"line_bytes": 512}, {"unroll": 2}, {"unroll": 8}]
 
         def cell(layout):
             times = [self.race("", *self.reduction(name, layout, False), 100, 2)[0] for name in ("sum", "argmax")]

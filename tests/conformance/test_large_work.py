@@ -137,6 +137,7 @@ CASES = {
     "reduce, columns": (column_sums, {}),
     "scan": (cumulative_sum, {}),
     "top_k": (partial(top_k, 523, 100, 5), {}),
+    "sift": (partial(top_k, 70, 1000, 5), {}),
     "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),

@@ -84,6 +84,7 @@ def test_top_of_any_shape_strides_axis_and_dtype(device, rng):
 
 
 SIZES = [(1, 1, 1), (700, 8, 2), (70, 33, 33), (3, 2048, 64), (3, 2049, 65), (2, 4096, 1), (2, 4097, 50)]
+SIZES += [(9, 256, 100), (9, 257, 100), (3, 2049, 101), (2, 4099, 100), (2, 4097, 128), (1, 200000, 100)]
 SIZES += [(1, 9000, 512), (1, 9000, 513), (2, 9000, 1025), (1, 20001, 5000), (1, 20001, 20001), (1, 150000, 50)]
 
 
@@ -92,6 +93,14 @@ def test_top_at_the_edges_of_tiles_and_lists(device, rng, rows, n, k):
     x = integers(rng, rows, n, high=n // 8)
     x[0, -1] = n
     check_top(placed(x, "float32", device, lead=1), x, k)
+
+
+@pytest.mark.parametrize("k", [1, 100, 101])
+def test_top_of_ordered_and_periodic_rows(device, rng, k):
+    """With a period of one workgroup, a few threads hold all the large elements."""
+    rising = np.arange(8192.0)
+    x = np.stack([rising, -rising, rising % 256, 16 * (rising % 256) + rng.integers(0, 16, 8192), 0 * rising])
+    check_top(lm.asarray(x, "float32", device), x, k)
 
 
 @pytest.mark.parametrize("k", [20, 5000])
@@ -132,6 +141,7 @@ def test_an_axis_that_reaches_past_a_binding(shader_gpu, rng, shape):
     with retargeted(shader_gpu, binding_bytes=1 << 16):
         assert_exact(a.cumsum(0), x.cumsum(0))
         check_top(a, x, 250, axis=0)
+        check_top(a, x, 9, axis=0)
         if x.ndim == 1:
             with pytest.raises(lm.OutOfMemoryError, match="one binding"):
                 lm.top_k(a, x.size)

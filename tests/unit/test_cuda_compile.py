@@ -59,7 +59,7 @@ def reductions():
         yield from reduce(name, dense(dtype, shape), [axis], dense(result, (shape[1 - axis],)), scratch)
     for dtype, held in ((float16, float32), (bool_, int32), (float64, float64)):
         yield Scan(held, dense(dtype, (2, 64)), dense(held, (2, 64)))
-        yield TopK(*(dense(each, (2, 5000)) for each in (dtype, dtype, int32)))
+        yield from (TopK(dense(dtype, (2, 5000)), dense(dtype, (2, k)), dense(int32, (2, k))) for k in (50, 5000))
 
 
 def specs():

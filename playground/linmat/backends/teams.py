@@ -33,10 +33,10 @@ class Pace(NamedTuple):
     """A thread adds its turns up one after another, so this bounds the rounding error too."""
     least_turns: int = 4
     """A stretch shorter than this would not repay the further pass."""
-    waves: int = 2
+    waves: int = 4
     """How many times the teams should fill the GPU, where the work allows."""
-    spacing: int = 32
-    """The most teams whose threads take turns, so that together they read whole cache lines."""
+    line_bytes: int = 128
+    """Where rows lie side by side, neighbouring threads should read this much in one piece."""
 
 
 PACE = Pace()
@@ -47,6 +47,17 @@ class Team(NamedTuple):
     """Its threads."""
     spacing: int
     """How far apart they are in the workgroup. Both are powers of two."""
+
+
+class Loads(NamedTuple):
+    """What a thread of a backend's kernel loads at a time."""
+
+    along: int
+    """The elements, if they are neighbours in one row."""
+    across: int
+    """The elements, if each is from another row."""
+    vector: bool
+    """Whether those are neighbours in memory too."""
 
 
 class Layout(NamedTuple):
@@ -70,13 +81,14 @@ def rows_are_closer(x: View) -> bool:
     return x.shape[-2] > 1 and abs(x.strides[-2]) < abs(x.strides[-1])
 
 
-def layout(x: View, width_along: int, width_across: int, resident: int, pace: Pace) -> Layout:
-    """For loads of these many elements, on a GPU that holds `resident` threads at once."""
+def layout(x: View, loads: Loads, resident: int, pace: Pace) -> Layout:
+    """For a GPU that holds `resident` threads at once."""
     *batch, rows, length = x.shape
-    along = x.strides[-1] == 1 and length >= 2 * width_along
-    width = width_along if along else 1
-    runs = rows if along else ceil_div(rows, width_across)
-    spacing = power_of_two(runs, pace.spacing) if not along and rows_are_closer(x) else 1
+    along = x.strides[-1] == 1 and length >= 2 * loads.along
+    width = loads.along if along else 1
+    runs = rows if along else ceil_div(rows, loads.across)
+    in_a_line = pace.line_bytes // (x.dtype.itemsize * (loads.across if loads.vector else 1))
+    spacing = power_of_two(runs, min(in_a_line, THREADS)) if not along and rows_are_closer(x) else 1
 
     # The turns that one thread would need for a row, and the threads for each row that would fill the GPU.
     turns = ceil_div(length, width * pace.unroll)

@@ -18,6 +18,10 @@ from ..plan.specs import Scratch, TopK
 
 WAYS = 4
 """The lists that a round merges into one."""
+SIFT = {"THREADS": 256, "EACH": 16, "MOST": 100}
+"""For the kernel that keeps few of many. That many finalists fit in the least workgroup memory."""
+
+_SIFTED = SIFT["THREADS"] * SIFT["EACH"]
 
 
 class Round(NamedTuple):
@@ -33,6 +37,11 @@ class Round(NamedTuple):
     merges: bool
     """Whether "x" is sorted lists, `WAYS` to each `taken`."""
 
+    @property
+    def sifts(self) -> bool:
+        """Whether it has the kernel for few of many. If it neither merges nor sifts, it has a sorting network."""
+        return self.kept <= SIFT["MOST"] and self.views["x"].shape[-1] > SIFT["THREADS"]
+
 
 def views_of(spec: TopK) -> dict[str, View]:
     return {"out": spec.out, "out_indices": spec.indices, "x": spec.x}
@@ -47,11 +56,13 @@ def candidates(x: View, count: int, scratch: Scratch) -> Iterator[tuple[View, Vi
 
 
 def rounds(views: dict[str, View], tile: int, scratch: Scratch) -> Iterator[Round]:
+    """`tile` is the most elements that the sorting network takes."""
     x, k = views["x"], views["out"].shape[-1]
+    tile = _SIFTED if k <= SIFT["MOST"] else tile
     if x.shape[-1] <= tile:
         yield Round(views, tile, k, merges=False)
         return
-    most = _left(x.shape[-1], tile, k)
+    most = _left(x.shape[-1], tile, min(k, tile))
     with candidates(x, most, scratch) as one, candidates(x, most, scratch) as other:
         read = {name: view for name, view in views.items() if not name.startswith("out")}
         taken, merges = tile, False
@@ -66,6 +77,5 @@ def rounds(views: dict[str, View], tile: int, scratch: Scratch) -> Iterator[Roun
 
 
 def _left(length: int, taken: int, kept: int) -> int:
-    kept = min(kept, taken)
     before_last = ceil_div(length, taken) - 1
     return before_last * kept + min(kept, length - before_last * taken)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from .blocks import BLOCK, Buffers, any_blocks, bits, numpy_launch, store, whole
 _REDUCED_AT_ONCE = 4 * BLOCK
 # This many terms may be added one after another, as in the leaves of NumPy's own pairwise sum.
 _IN_SEQUENCE = 16
+# NumPy's inner loop should be this long, or its overhead shows.
+_LONG_LOOP = 256
 # The stretch of a scan that has no wider type to add in, or whose rows lie across the cache lines.
 _SHORT_STRETCH = 64
 
@@ -72,11 +75,10 @@ def _by_halves(spec: Reduce, operands: list[NDArray]) -> list[NDArray]:
 def _needs_no_temporary(spec: Reduce, x: NDArray) -> bool:
     if spec.x.dtype is not spec.dtype or spec.pivot:
         return False
-    return x.flags.c_contiguous if spec.finds_index else not _rounds(spec) or _rows_are_innermost(x)
-
-
-def _rounds(spec: Reduce) -> bool:
-    return spec.function == "add" and spec.dtype.is_float
+    if _rows_are_innermost(x):
+        return x.shape[-1] > _IN_SEQUENCE and (x.flags.c_contiguous or not spec.finds_index)
+    rounds = spec.function == "add" and spec.dtype.is_float
+    return x.shape[-2] >= _LONG_LOOP and not (rounds or spec.finds_index)
 
 
 def _rows_are_innermost(x: NDArray) -> bool:
@@ -98,23 +100,35 @@ def _terms(spec: Reduce, x: NDArray, pivot: NDArray | None = None, centre: NDArr
 
 
 def _at_once(spec: Reduce, terms: NDArray) -> list[NDArray]:
-    if spec.finds_index:
+    function = scalar(spec.function).numpy
+    if not spec.finds_index:
+        return [_combined(function, terms)]
+    if _rows_are_innermost(terms) or terms.size < _LONG_LOOP * _IN_SEQUENCE:
         index = (terms.argmax if spec.function == "maximum" else terms.argmin)(-1, keepdims=True)
         return [np.take_along_axis(terms, index, -1), index]
-    if _rounds(spec) and not _rows_are_innermost(terms):
+    # NumPy's argmax would transpose the terms. The first match is the one with the most terms from it to the end.
+    best, length = _combined(function, terms), terms.shape[-1]
+    matches = (terms == best) | np.isnan(terms)
+    return [best, length - _combined(np.maximum, matches * np.arange(length, 0, -1, dtype=np.int32))]
+
+
+def _combined(function: Any, terms: NDArray) -> NDArray:
+    if not _rows_are_innermost(terms):
         while terms.shape[-1] > _IN_SEQUENCE:
-            terms = _folded(terms)
-    function: Any = scalar(spec.function).numpy
-    return [function.reduce(terms, -1, terms.dtype, keepdims=True)]
+            terms = _folded(function, terms)
+    elif terms.shape[-1] <= _IN_SEQUENCE and terms.size >= _LONG_LOOP * terms.shape[-1]:
+        return np.expand_dims(functools.reduce(function, np.moveaxis(terms, -1, 0)), -1)
+    result: NDArray = function.reduce(terms, -1, terms.dtype, keepdims=True)
+    return result
 
 
-def _folded(terms: NDArray) -> NDArray:
-    """The second half of each row added to the first."""
+def _folded(function: Any, terms: NDArray) -> NDArray:
+    """The second half of each row combined with the first."""
     half, odd = divmod(terms.shape[-1], 2)
-    sums: NDArray = terms[..., :half] + terms[..., half : 2 * half]
+    folded: NDArray = function(terms[..., :half], terms[..., half : 2 * half])
     if odd:
-        sums[..., -1] += terms[..., -1]
-    return sums
+        folded[..., -1] = function(folded[..., -1], terms[..., -1])
+    return folded
 
 
 def _stretch(spec: Scan) -> int:

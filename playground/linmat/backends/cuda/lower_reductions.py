@@ -45,7 +45,8 @@ def _passes(whole: Pass, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     # Each row of a run has a state in registers, so a run of booleans stops at eight.
     vector = x.has_runs(-2, min(along, 8))
     across = min(along, 8) if vector else 4
-    layout = teams.layout(x, along, across, target.multiprocessors * _RESIDENT_PER_MULTIPROCESSOR, teams.PACE)
+    resident = target.multiprocessors * _RESIDENT_PER_MULTIPROCESSOR
+    layout = teams.layout(x, teams.Loads(along, across, vector), resident, teams.PACE)
     loads = (along, True) if layout.along else (across, vector)
     if layout.stretches == 1:
         yield from _reduce_kernels(whole, layout, *loads)
@@ -117,6 +118,10 @@ def top_k(spec: TopK, scratch: Scratch) -> Iterator[Kernel]:
                 source = Source.of("merge.cu", THREADS=THREADS, WAYS=tournament.WAYS, **types)
                 scalars.update(count=rows * length, beta=work.taken // tournament.WAYS)
                 yield Kernel("merge", source, views, ceil_div(rows * length, THREADS), THREADS, scalars)
+            elif work.sifts:
+                source = Source.of("sift.cu", **tournament.SIFT, **types)
+                blocks = rows * ceil_div(length, work.taken)
+                yield Kernel("sift", source, views, blocks, tournament.SIFT["THREADS"], scalars)
             else:
                 source = Source.of("top_k.cu", THREADS=_TILE_THREADS, TILE=tile, **types)
                 span, spans = teams.power_of_two(length, tile), rows * ceil_div(length, tile)

@@ -25,7 +25,7 @@ from .target import Target
 _RESIDENT_PER_TILE = 1024
 _MAX_TILE = 4096
 _ENTRY_BYTES = 8
-# About the operations that an element costs in a sorting network, or in the searches of a merge.
+# About the operations that an element costs in a round of top_k.
 _SORTING_WORK = 256
 
 
@@ -68,7 +68,8 @@ def _passes(whole: Pass, target: Target, scratch: Scratch) -> Iterator[Kernel]:
                 start += half["x"].shape[-1]
             yield from _passes(second, target, scratch)
         return
-    layout = teams.layout(x, 8 if x.dtype.itemsize == 2 else 4, 4, target.tuning.busy * _RESIDENT_PER_TILE, _pace(x))
+    loads = teams.Loads(8 if x.dtype.itemsize == 2 else 4, 4, x.has_runs(-2, 4))
+    layout = teams.layout(x, loads, target.tuning.busy * _RESIDENT_PER_TILE, _pace(x))
     if layout.stretches == 1:
         yield from _reduce_kernels(whole, layout, target)
         return
@@ -194,6 +195,10 @@ def _round_kernel(work: tournament.Round, tile: int, first: int) -> Kernel:
         name, constants = "merge", {"THREADS": THREADS, "WAYS": tournament.WAYS}
         params.update(elements=x.size, list=work.taken // tournament.WAYS)
         groups = ceil_div(x.size, THREADS)
+    elif work.sifts:
+        name, constants, per_row = "sift", tournament.SIFT, ceil_div(length, work.taken)
+        params.update(tiles_per_row=per_row, first=first)
+        groups = rows * per_row
     else:
         name, constants = "top_k", {"THREADS": THREADS, "TILE": tile}
         span, per_row = teams.power_of_two(length, tile), ceil_div(length, tile)
