@@ -54,6 +54,11 @@ def add(device, rng):
     assert_exact(y, x + 1)
 
 
+def transpose(device, rng):
+    x = integers(rng, 520, 256)
+    assert_exact(lm.asarray(x, device=device).T.copy(), x.T)
+
+
 def take(device, rng):
     table, ids = integers(rng, 520, 128), rng.integers(0, 520, 520)
     assert_exact(lm.take(lm.asarray(table, device=device), ids), table[ids])
@@ -128,6 +133,7 @@ CASES = {
     "fwht_base": (partial(in_place, 400, 192), {}),
     "reorder": (sequency, {}),
     "elementwise": (add, {}),
+    "transpose": (transpose, {}),
     "gather": (take, {}),
     "gather, scattering": (scatter, {}),
     "claim": (repeated_scatter, {}),

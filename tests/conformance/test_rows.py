@@ -55,6 +55,41 @@ def test_half_rows_at_any_axis_and_strides(device, rng, op, dtype):
             check(op, out, x[::-1], axis, **vectors)
 
 
+def without_shaders(device):
+    """The WGSL has other edges, and would only be compiled many times over."""
+    if device.kind == "webgpu":
+        pytest.skip("these lengths are the edges of the CUDA and C kernels")
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_around_what_a_team_or_a_tile_holds(device, rng, op, dtype):
+    without_shaders(device)
+    for n in (16, 17, 511, 512, 520, 1536, 1537, 8192, 8200, 32767, 32768, 32769, 70000):
+        x, vectors = normal(rng, 5 if n < 9000 else 2, n, dtype=dtype), vectors_for(op, rng, n, dtype)
+        x[0] = np.sort(x[0])
+        with guarded(x.shape, dtype, device) as out:
+            given = {name: placed(vector, dtype, device) for name, vector in vectors.items()}
+            check(op, getattr(lm, op)(placed(x, dtype, device), **given, out=out), x, **vectors)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_rows_that_lie_side_by_side(device, rng, op):
+    without_shaders(device)
+    for n, across in ((3, 70), (16, 33), (17, 32), (1024, 35), (1025, 17), (4096, 9), (4097, 2)):
+        x, vectors = normal(rng, 2, n, across), vectors_for(op, rng, n)
+        with guarded(x.shape, "float32", device) as out:
+            check(op, getattr(lm, op)(placed(x, "float32", device), **vectors, axis=1, out=out), x, 1, **vectors)
+
+
+def test_a_long_softmax_that_is_mostly_masked(device):
+    x = np.full((3, 40000), -INF, np.float32)
+    x[1, [5, -1]], x[2, 0], x[2, -1] = -3e38, -3e38, 3e38
+    expected = np.zeros(x.shape)
+    expected[1, [5, -1]], expected[2, -1] = 0.5, 1
+    assert_within(lm.softmax(x, device=device), expected, expected, 8)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_rows_of_host_data_in_place_and_empty(device, rng, op):
     function, x = getattr(lm, op), normal(rng, 4, 7).astype(np.float32)
@@ -104,7 +139,7 @@ def test_rows_with_no_spread_give_zeros(device, eps):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("n", [7, 33])
+@pytest.mark.parametrize("n", [7, 33, 33001])
 def test_a_nan_stays_in_its_row(device, rng, op, n):
     x, vectors = normal(rng, 9, n), vectors_for(op, rng, n)
     x[1, 0], x[3, -1], x[5, 2], x[7] = NAN, -NAN, INF, -INF

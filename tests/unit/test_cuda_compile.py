@@ -74,7 +74,10 @@ def specs():
         )
         for n in (4, 100, 5000):
             yield from SHARES.specs([dense(dtype, (2, n))], dense(dtype, (2, n)), Scratch(2))
-        yield from (RowOp("softmax", dense(dtype, (2, n)), dense(dtype, (2, n))) for n in (4, 4096))
+        for op, n in (("softmax", 5), ("softmax", 1 << 16), ("layer_norm", 4096)):
+            row = dense(dtype, (2, n))
+            yield RowOp(op, row, row, *[row, row] * (op != "softmax"))
+        yield copy(dense(dtype, (256, 257)).swap_last(), dense(float16, (257, 256)))
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)

@@ -11,8 +11,10 @@ from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.products import epilogue as describe_epilogue
 from ...plan.specs import Elementwise, Gemm, Reorder, Scratch
+from ...plan.transposes import as_transpose
 from . import expressions
 from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
+from .lower_transpose import transpose
 
 THREADS = 256
 
@@ -27,6 +29,9 @@ def real(views: Sequence[View | None]) -> DType:
 
 
 def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") -> Iterator[Kernel]:
+    if tiled := as_transpose(spec):
+        yield from transpose(tiled)
+        return
     # A number takes a role too.
     for stage in in_stages(spec, MAX_ROLES, scratch, numbers_count=True):
         roles: list[Any] = [*stage.outs, *stage.inputs]

@@ -4,26 +4,77 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ...core.view import ceil_div
+from ...core.dtypes import DType
+from ...core.view import View, ceil_div
 from ...plan import symbols
 from ...plan.row_formulas import in_passes, lanes_for, longest_row, passes_of
-from ...plan.specs import ROW_OPS, RowFormula, RowOp, Scratch
+from ...plan.specs import RowFormula, RowOp, Scratch
 from . import expressions
 from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
 from .lower_elementwise import THREADS, elementwise, real
 
-# Up to this length, one warp does a row.
-_SHORT_ROW = 256
+_WARP, _MAX_THREADS = 32, 1024
+# Teams within a warp share a block of this size.
+_BLOCK = 128
+# The threads of a team, or of the teams that lie side by side: part of a warp, or whole warps.
+_SPANS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+# The registers that a thread fills with values: at first few, so that many threads fit on a multiprocessor.
+_FEW_REGISTERS, _MANY_REGISTERS = 16, 32
+# Teams side by side should read at least one whole sector of the cache.
+_SECTOR_BYTES = 32
+
+
+class _Team(NamedTuple):
+    """How the threads of rows.cu share a row."""
+
+    lanes: int
+    spacing: int
+    held: int
+    """The values that each lane holds."""
+
+
+def _team(x: View, wide: DType, width: int) -> _Team:
+    n, words = x.shape[-1], wide.itemsize // 4
+    few, many = _FEW_REGISTERS // words, _MANY_REGISTERS // words
+    spacing = 1
+    if x.shape[-2] > 1 and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
+        # As many rows side by side as the registers hold.
+        least = _SECTOR_BYTES // x.dtype.itemsize
+        spacing = next((count for count in (32, 16) if count >= least and n <= many * _MAX_THREADS // count), least)
+    # Half types need more values for the same bytes in flight.
+    held = few if n * spacing <= few * _MAX_THREADS // 2 and (width <= 4 or n <= few) else many
+    span = next((span for span in _SPANS if span >= spacing and n <= span // spacing * held), _MAX_THREADS)
+    return _Team(span // spacing, spacing, held)
 
 
 def rows(spec: RowOp) -> Iterator[Kernel]:
     roles = [spec.out, spec.x, spec.weight, spec.bias]
-    threads = 32 if spec.x.shape[-1] <= _SHORT_ROW else 256
-    source = Source.of("rows.cu", REAL=real(roles), THREADS=threads)
-    scalars = {"code": ROW_OPS.index(spec.op), "alpha": symbols.apply(math.sqrt, spec.eps)}
+    wide, width = real(roles), 16 // spec.x.dtype.itemsize
+    if not all(view.has_runs(-1, width) for view in roles if view):
+        width = 1
+    lanes, spacing, held = _team(spec.x, wide, width)
+    threads = lanes * spacing if lanes * spacing > _WARP else _BLOCK
+    source = Source.of(
+        "rows.cu",
+        OP=spec.op.upper(),
+        REAL=wide,
+        X_TYPE=spec.x.dtype,
+        OUT_TYPE=spec.out.dtype,
+        WEIGHT_TYPE=(spec.weight or spec.x).dtype,
+        BIAS_TYPE=(spec.bias or spec.x).dtype,
+        HAS_WEIGHT=int(spec.weight is not None),
+        HAS_BIAS=int(spec.bias is not None),
+        WIDTH=width,
+        RUNS=held // width,
+        LONG=int(spec.x.shape[-1] > lanes * held),
+        MAX_THREADS=_MAX_THREADS,
+    )
+    count = math.prod(spec.x.shape[-AXES:-1])
+    scalars = {"count": count, "depth": lanes, "code": spacing, "alpha": symbols.apply(math.sqrt, spec.eps)}
     for views in peel(roles, AXES):
-        yield Kernel(spec.op, source, views, math.prod(spec.x.shape[-AXES:-1]), threads, scalars)
+        yield Kernel(spec.op, source, views, ceil_div(count, threads // lanes), threads, scalars)
 
 
 def formula(spec: RowFormula, scratch: Scratch) -> Iterator[Kernel]:

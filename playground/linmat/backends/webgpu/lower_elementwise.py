@@ -9,8 +9,10 @@ from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.specs import Elementwise, Reorder, Scratch
+from ...plan.transposes import as_transpose
 from . import expressions, splitting
 from .kernel import Kernel
+from .lower_transpose import transpose
 from .target import Target
 
 MAX_BINDINGS = 8
@@ -23,6 +25,9 @@ _LONG_ROW = 1 << 16
 
 
 def elementwise(spec: Elementwise, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    if tiled := as_transpose(spec):
+        yield from transpose(tiled, target)
+        return
     for stage in in_stages(spec, MAX_BINDINGS, scratch):
         constants, views, numbers = expressions.of_formula(stage.formula, stage.inputs, stage.outs)
         for part in splitting.parts(views, splitting.along(views, range(views["out"].ndim)), target):
