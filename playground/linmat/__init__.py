@@ -33,11 +33,14 @@ from .engine.downloads import no_downloads
 from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
-from .ops.creation import asarray, empty, zeros
+from .ops.arranging import broadcast_to, expand_dims, flip, permute_dims, reshape, squeeze
+from .ops.creation import array, asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
+from .ops.filling import arange, empty_like, eye, full, full_like, ones, ones_like, zeros_like
 from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
+from .ops.joining import concat, stack
 from .ops.products import gemm, linear, matmul
 from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
@@ -112,17 +115,27 @@ __all__ = [
     "ShapeError",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
+    "array",
     "asarray",
+    "broadcast_to",
     "capture",
+    "concat",
     "cuda_stream",
     "cumulative_sum",
     "default_device",
     "devices",
     "empty",
     "empty_cache",
+    "empty_like",
+    "expand_dims",
+    "eye",
+    "flip",
     "from_dlpack",
+    "full",
+    "full_like",
     "fuse",
     "fwht",
     "gemm",
@@ -140,12 +153,18 @@ __all__ = [
     "memory_in_use",
     "min",
     "no_downloads",
+    "ones",
+    "ones_like",
+    "permute_dims",
     "profile",
+    "reshape",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "squeeze",
+    "stack",
     "std",
     "sum",
     "synchronize",
@@ -158,6 +177,7 @@ __all__ = [
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",
+    "zeros_like",
 ]
 
 # Each row of the table of scalar functions is public under its own name.

@@ -65,6 +65,16 @@ def shape(function: str, value: Any) -> Shape:
     return sizes
 
 
+def reshaped(old: Shape, value: Any) -> Shape:
+    """A shape of the size of `old`, with its one -1 worked out."""
+    asked, size = integers("reshape", value), math.prod(old)
+    known = math.prod(n for n in asked if n != -1)
+    sizes = tuple(size // known if n == -1 and known else n for n in asked)
+    if asked.count(-1) > 1 or any(n < 0 for n in sizes) or math.prod(sizes) != size:
+        raise ShapeError(f"reshape: shape {old} has {size} elements, which do not make shape {asked}.")
+    return sizes
+
+
 def required(function: str, **operands: Any) -> None:
     for name, value in operands.items():
         if value is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, final
 
@@ -114,13 +113,21 @@ class Array:
         >>> lm.zeros((2, 3, 4)).reshape(-1, 4).shape
         (6, 4)
         """
-        asked = options.integers("reshape", shape[0] if len(shape) == 1 else shape)
-        known = math.prod(n for n in asked if n != -1)
-        sizes = tuple(self.size // known if n == -1 and known else n for n in asked)
-        if asked.count(-1) > 1 or any(n < 0 for n in sizes) or math.prod(sizes) != self.size:
-            raise ShapeError(f"reshape: shape {self.shape} has {self.size} elements, which do not make shape {asked}.")
+        sizes = options.reshaped(self.shape, shape[0] if len(shape) == 1 else shape)
         view = self._view.reshape(sizes)
         return self.copy().reshape(sizes) if view is None else Array(self._storage, view)
+
+    def flatten(self) -> Array:
+        """A copy with one axis."""
+        return self.copy().reshape(self.size)
+
+    def squeeze(self, axis: Any = None) -> Any:
+        """A view without the given axes of length 1, or without all of them."""
+        return methods.squeeze(self, axis)
+
+    def dot(self, other: Any) -> Any:
+        """As `numpy.dot`: the sums over this array's last axis and the last but one of `other`, or its only one."""
+        return methods.dot(self, other)
 
     def __getitem__(self, key: Any) -> Array:
         if methods.holds_indices(key):

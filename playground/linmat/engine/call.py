@@ -284,7 +284,9 @@ def _on_host(backend: Backend, result: View, buffer: Buffer, out: Any, target: A
         return out
     if as_torch:
         return host.to_torch(bits, dtype)
-    return bits.view(to_numpy(bfloat16)) if dtype is bfloat16 else bits
+    values = bits.view(to_numpy(bfloat16)) if dtype is bfloat16 else bits
+    # NumPy's own functions give a scalar for a result with no axes.
+    return values if result.shape else values[()]
 
 
 def _further_results(plan: Plan, buffers: Sequence[Buffer], to_host: bool, as_torch: bool) -> list[Any]:

@@ -105,7 +105,7 @@ def _convert(x: Any, dtype: str) -> Any:
     return x.astype(dtype) if _is_cupy(x) else x.to(getattr(sys.modules["torch"], dtype))
 
 
-def _empty_like(x: Any, view: View) -> Any:
+def empty_like(x: Any, view: View) -> Any:
     """The library allocates its own result, so that it frees it by its own rules."""
     if _is_cupy(x):
         with x.device:
@@ -176,7 +176,7 @@ def call(
 
     def make_out(view: View) -> Array:
         nonlocal out
-        out = _empty_like(models[0], view)
+        out = empty_like(models[0], view)
         return shared(out)
 
     with beside(list(tensors.values())):
@@ -193,7 +193,7 @@ def call(
 
 
 def _as_tensor(x: Array, model: Any) -> Any:
-    tensor = _empty_like(model, x._view)
+    tensor = empty_like(model, x._view)
     shared(tensor)[...] = x
     return tensor
 

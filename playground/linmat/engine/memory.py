@@ -82,6 +82,10 @@ def lend(x: Array) -> Buffer:
     return x._storage.buffer
 
 
+def layout_of(x: Array) -> View:
+    return x._view
+
+
 def with_view(x: Array, view: View) -> Array:
     """Another view of the same memory."""
     return Array(x._storage, view)

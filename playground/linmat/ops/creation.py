@@ -1,30 +1,41 @@
-"""`asarray`, `zeros` and `empty`."""
+"""`asarray`, `array`, `zeros` and `empty`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import options
-from ..core.dtypes import as_dtype, float32, float64, int32
+from ..core.dtypes import DType, as_dtype, float32, float64, int32
+from ..core.errors import ShapeError
 from ..core.view import View
 from ..engine import gpu_tensors, host, memory, recording
 from ..engine.array import Array, from_bits
+from ..engine.call import call
 from ..engine.copying import copy
-from ..engine.device import DeviceLike, best, chosen, resolve
+from ..engine.device import Device, DeviceLike, best, chosen, resolve
+from ..plan.joining import Join
 from . import ids
+from .delivery import delivered, place_of_result
 
 # Vectors up to this size keep a host copy, so that `signs` can be checked without waiting for the GPU.
 _MIRROR_BYTES = 1 << 18
+
+# NumPy's limit.
+_MAX_AXES = 64
 
 
 def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> Array:
     """`data` as an `Array`. Host data is copied, to the default device unless one is named.
 
     An `Array` or a GPU tensor stays on its device unless one is named. An `Array` that needs no change is returned.
+    Lists that hold `Array`s are stacked on the device of the first.
     """
     wanted = None if dtype is None else as_dtype(dtype, exact=True)
+    if isinstance(data, list | tuple) and (first := _first_array(data)) is not None:
+        return _stacked(data, wanted, first.device if device is None else resolve(device))
     if wanted is int32 and not isinstance(data, Array):
-        result = from_bits(ids.from_host(data, "asarray: data"), int32, chosen(device) or best())
+        result = from_bits(ids.from_host(data, "asarray: data", booleans=True), int32, chosen(device) or best())
         return result.copy() if recording.current() else result
     if gpu_tensors.is_gpu_tensor(data):
         data = gpu_tensors.copy(data, wanted)
@@ -48,20 +59,62 @@ def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> Array:
     return from_bits(bits, wanted, place, mirror=bits.ndim == 1 and bits.nbytes <= _MIRROR_BYTES)
 
 
+def array(data: Any, dtype: Any = None, device: DeviceLike = None, *, out: Any = None) -> Any:
+    """`asarray`, except that it copies an `Array` too.
+
+    >>> a = lm.array([1, 2])
+    >>> lm.array(a) is a, lm.array([a, a]).shape
+    (False, (2, 2))
+    """
+    if out is None:
+        result = asarray(data, dtype, device)
+        return result.copy() if result is data else result
+    held = str(getattr(out, "dtype", "float32")).removeprefix("torch.") if dtype is None else dtype
+    return delivered("array", asarray(data, held, place_of_result(device, out)), out, None)
+
+
+def _first_array(items: Sequence[Any], depth: int = 0) -> Array | None:
+    if depth > _MAX_AXES:
+        raise ShapeError(f"asarray: data has lists within lists more than {_MAX_AXES} deep, or holds itself.")
+    # A long list of numbers is passed over without a loop in Python.
+    if any(issubclass(kind, Array | list | tuple) for kind in set(map(type, items))):
+        for item in items:
+            found = _first_array(item, depth + 1) if isinstance(item, list | tuple) else item
+            if isinstance(found, Array):
+                return found
+    return None
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None, place: Device) -> Array:
+    def part(item: Any) -> Any:
+        if dtype is not None:
+            return asarray(item, dtype, place)
+        if isinstance(item, Array):
+            lacking = item.dtype is float64 and float64 not in place.dtypes
+            return asarray(item, float32 if lacking else None, place)
+        # Host data is left for promotion, where it follows the arrays beside it.
+        nested = isinstance(item, list | tuple) and _first_array(item) is not None
+        return _stacked(item, None, place) if nested else item
+
+    parts = [part(item) for item in items]
+    result: Array = call(Join("asarray", len(parts), 0, new_axis=True), parts)
+    return result
+
+
 def empty(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Array:
     """An `Array` whose values are whatever its memory held."""
-    result = _allocate("empty", shape, dtype, device)
+    result = allocate("empty", shape, dtype, device)
     # Any other byte is no boolean, and stray int32 would be refused as indices.
     return result if result.dtype.is_float else copy(0, result, result.dtype)
 
 
 def zeros(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Array:
     """An `Array` of zeros, filled on the device."""
-    result = _allocate("zeros", shape, dtype, device)
+    result = allocate("zeros", shape, dtype, device)
     return copy(0, result, result.dtype)
 
 
-def _allocate(function: str, shape: Any, dtype: Any, device: DeviceLike) -> Array:
+def allocate(function: str, shape: Any, dtype: Any, device: DeviceLike) -> Array:
     view = View.dense(float32 if dtype is None else as_dtype(dtype, exact=True), options.shape(function, shape))
     place = chosen(device) or best()
     place._require(view.dtype, function)

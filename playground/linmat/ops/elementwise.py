@@ -56,16 +56,18 @@ def cast(x: Array, dtype: DType) -> Array:
 
 def assign(target: Array, value: Any) -> None:
     dtype = target.dtype
+    if type(value) is bool:
+        value = int(value)
     if type(value) in (int, float) and dtype.is_float and abs(value) < 2.0**1023:
         if dtype.itemsize == 2:
             # A kernel would round it to float32 first, and then again.
             value = float(decode(encode(np.array(float(value)), dtype), dtype))
         copy(value, target, dtype)
         return
-    if type(value) in (int, float, bool) and dtype is bool_:
+    if type(value) in (int, float) and dtype is bool_:
         copy(bool(value), target, dtype)
         return
-    if type(value) in (int, bool) and dtype is int32 and -(1 << 31) <= value < 1 << 31:
+    if type(value) in (int, float) and dtype is int32 and -(1 << 31) <= value < 1 << 31 and value % 1 == 0:
         copy(int(value), target, dtype)
         return
     copy(assignable(value, target, target.shape), target, dtype)

@@ -13,11 +13,12 @@ from ..engine import gpu_tensors, host, memory, recording
 from ..engine.array import Array
 
 
-def from_host(data: Any, what: str) -> NDArray:
+def from_host(data: Any, what: str, *, booleans: bool = False) -> NDArray:
     """Integers as contiguous int32."""
     values, _ = host.coerce(gpu_tensors.to_host(data), what)
     result = ram.empty(values.shape, np.int32)
-    if values.size and (values.dtype.kind not in "iu" or "bfloat16" in str(getattr(data, "dtype", ""))):
+    kinds = "biu" if booleans else "iu"
+    if values.size and (values.dtype.kind not in kinds or "bfloat16" in str(getattr(data, "dtype", ""))):
         raise DTypeError(f"{what} must be integers, not {getattr(data, 'dtype', values.dtype)}.")
     host.require_int32(values, what)
     if record := recording.current():

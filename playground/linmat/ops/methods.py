@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .arranging import squeeze
+from .dot import dot
 from .elementwise import assign, cast, operator
 from .indexing import holds_indices, put_at, take_at
 from .products import matmul
@@ -11,11 +13,13 @@ __all__ = [
     "assign",
     "cast",
     "cumulative_sum",
+    "dot",
     "holds_indices",
     "matmul",
     "operator",
     "put_at",
     "reduction",
     "spread",
+    "squeeze",
     "take_at",
 ]
