@@ -70,7 +70,7 @@ def scatter(device, rng):
 
 
 def repeated_scatter(device, rng):
-    table, ids, values = integers(rng, 17000), rng.integers(0, 17000, 17000), integers(rng, 17000)
+    table, ids, values = integers(rng, 70000), rng.integers(0, 70000, 70000), integers(rng, 70000)
     resident = lm.asarray(table, device=device)
     resident[lm.asarray(ids, "int32", device)] = table[ids] = values
     assert_exact(resident, table)
@@ -137,6 +137,7 @@ CASES = {
     "reduce, columns": (column_sums, {}),
     "scan": (cumulative_sum, {}),
     "top_k": (partial(top_k, 523, 100, 5), {}),
+    "sift": (partial(top_k, 70, 1000, 5), {}),
     "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),

@@ -180,9 +180,8 @@ _ROWS = (
     Scalar("bitwise_right_shift", "`x1 >> x2`, for int32. A count outside 0 to 31 gives 0 or -1.", np.right_shift,
            None, None, ("x >> min(u32(y), 31u)", "x >> min(u32(y), 31u)"), arity=2),
 
-    # Unlike max(), the comparison keeps a NaN.
     Scalar("relu", "`x` where it is positive, and 0 elsewhere.", lambda x: np.maximum(x, 0),
-           "select(x, 0.0, x < 0.0)", "x < 0 ? Real(0) : x", ("max(x, 0)", "max(x, 0)"), ulps=0),
+           "with_nan_of(x, x, max(x, 0.0))", "x < 0 ? Real(0) : x", ("max(x, 0)", "max(x, 0)"), ulps=0),
     Scalar("gelu", "`x` times the normal distribution function of `x`.", lambda x: x * special.normal_cdf(x),
            "x * normal_cdf(x)", "Real(0.5) * x * erfc(x * Real(-0.70710678118654752))", ulps=256),
     Scalar("gelu_tanh", "GELU's approximation by tanh.",
