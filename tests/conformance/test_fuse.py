@@ -51,7 +51,7 @@ def test_reductions_over_the_last_axis_share_the_kernel(device, rng, shape):
 FUNCTIONS = {
     "per row": lambda x, y: ((x * y).sum(-1), x.max(-1, keepdims=True), x - x.min(-1, keepdims=True)),
     "across and along": lambda x, y: x.sum(-1) * y + x,
-    "all": lambda x, y: (x - (x * y).sum(), x.max()),
+    "all": lambda x, y: (x - (x * y).sum(), x.max(), np.sum(y, dtype="float32")),
     "other lengths": lambda x, y: (x.sum(-1, keepdims=True) + y.sum(-1), y * 2, x),
     "statistics": lambda x, y: (x.mean(-1), (x + y).var(-1, keepdims=True), x.std(), x.var(-1, ddof=1)),
     "tests": lambda x, y: ((x < y).sum(-1), (x < y).any(-1), (x > -3).all(-1)),

@@ -10,7 +10,17 @@ import linmat as lm
 from linmat import cli
 
 # Special methods are pinned too, but for these, which only Python itself calls.
-_PLUMBING = {"__init__", "__new__", "__repr__", "__str__", "__reduce__", "__getstate__", "__setstate__", "__replace__"}
+_PLUMBING = {
+    "__init__",
+    "__new__",
+    "__repr__",
+    "__str__",
+    "__reduce__",
+    "__getstate__",
+    "__setstate__",
+    "__replace__",
+    "__dir__",
+}
 
 
 def _signature(function):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
 
 import numpy as np
 
@@ -42,6 +42,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
 
 
 @final
+@missing.explained
 class Array:
     """An array on a device. `lm.asarray`, `lm.zeros`, `lm.empty` and `lm.from_dlpack` make one.
 
@@ -356,11 +357,6 @@ class Array:
         if self.shape or self.dtype is not int32:
             raise DTypeError(f"only an int32 Array with no axes is an index, not {self.dtype} of shape {self.shape}.")
         return int(self.item())
-
-    if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            raise missing.of_array(name)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)

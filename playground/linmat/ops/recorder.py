@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..plan.reductions import Reduction
+
 
 class Recorder:
     """Not an `ABC`, which would slow down the check that every elementwise call makes."""
@@ -14,6 +16,6 @@ class Recorder:
         """The stand-in for the result of scalar function `name`."""
         raise NotImplementedError
 
-    def reduce(self, name: str, axis: Any, keepdims: bool, correction: float = 0) -> Any:
+    def reduce(self, op: Reduction, out: Any, out_dtype: Any) -> Any:
         """The stand-in for the result of a reduction of this operand."""
         raise NotImplementedError

@@ -16,6 +16,7 @@ from ..plan.elementwise import Expression
 from ..plan.reductions import Reduction
 from ..plan.scans import CumulativeSum
 from ..plan.top_k import Largest
+from .recorder import Recorder
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -38,6 +39,8 @@ def reduction(
     listed = axis if isinstance(axis, tuple | list) else (axis,)
     axes = None if axis is None else tuple([options.integer(name, "axis", each) for each in listed])
     op = Reduction(name, axes, options.flag(name, "keepdims", keepdims), _summed_in(name, dtype), correction)
+    if isinstance(x, Recorder):
+        return x.reduce(op, out, out_dtype)
     return call(op, (x,), out, out_dtype, device)
 
 

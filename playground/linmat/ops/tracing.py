@@ -9,7 +9,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ..core import options
 from ..core.dtypes import DType, as_dtype
 from ..core.errors import DTypeError, FuseError
 from ..core.promotion import decide
@@ -18,6 +17,7 @@ from ..core.view import Shape, normalize_axis
 from ..engine import gpu_tensors, host
 from ..engine.array import Array
 from ..plan.fusion import Fused, Node
+from ..plan.reductions import Reduction
 from .recorder import Recorder
 
 _open: ContextVar[bool] = ContextVar("linmat is tracing a fused function", default=False)
@@ -124,7 +124,9 @@ class Traced(Recorder):
         return Traced(self.tape, self.reference)
 
     def record(self, name: str, operands: tuple[Any, ...], out: Any, out_dtype: Any) -> Traced:
-        result = self.tape.add(name, *operands)
+        return self._delivered(name, self.tape.add(name, *operands), out, out_dtype)
+
+    def _delivered(self, name: str, result: Traced, out: Any, out_dtype: Any) -> Traced:
         if out is not None and not (isinstance(out, Traced) and out.reference >= 0):
             self._refuse(f"{name} writes into an array from outside, with out= or an augmented assignment")
         if out is not None:
@@ -133,15 +135,18 @@ class Traced(Recorder):
             return out
         return result if out_dtype is None else result.astype(out_dtype)
 
-    def reduce(self, name: str, axis: Any, keepdims: bool, correction: float = 0) -> Traced:
-        shape = self.shape
-        listed = range(len(shape)) if axis is None else options.integers(name, axis)
-        axes = sorted(normalize_axis(name, each, shape) for each in listed)
-        if axes != list(range(len(shape) - len(axes), len(shape))) or (keepdims and len(axes) > 1 and axis is not None):
-            self._refuse(f"{name} is over axis {axis} of shape {shape}")
-        if len(axes) > 1 and (keepdims or name.startswith("arg")):
-            self._refuse(f"{name} is over several axes of shape {shape}{', and keeps them' * keepdims}")
-        return _Reduction(self, len(axes), keepdims, math.prod(shape[each] for each in axes)).named(name, correction)
+    def reduce(self, op: Reduction, out: Any, out_dtype: Any) -> Traced:
+        name, shape = op.name, self.shape
+        axes = sorted(normalize_axis(name, axis, shape) for axis in (range(len(shape)) if op.axes is None else op.axes))
+        if axes != list(range(len(shape) - len(axes), len(shape))):
+            self._refuse(f"{name} is over axis {', '.join(map(str, axes))} of shape {shape}")
+        if len(axes) > 1 and (op.keepdims or name.startswith("arg")):
+            self._refuse(f"{name} is over several axes of shape {shape}{', and keeps them' * op.keepdims}")
+        x = self if op.dtype is None else self.astype(op.dtype)
+        count = math.prod(shape[axis] for axis in axes)
+        return self._delivered(
+            name, _Reduction(x, len(axes), op.keepdims, count).named(name, op.correction), out, out_dtype
+        )
 
     def _refuse(self, what: str) -> NoReturn:
         raise FuseError(f"{self.tape.name} cannot be fused: {what}. {_ADVICE}")
@@ -165,7 +170,7 @@ class Traced(Recorder):
         self._refuse("it branches on data, with if, while, and, or, not or bool(); lm.where chooses without a branch")
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(Array, name):
+        if name.startswith("_") or name not in vars(Array):
             raise AttributeError(f"a value that fuse is tracing has no attribute {name!r}")
         self._refuse(f"it uses Array.{name}")
 
@@ -226,23 +231,13 @@ def _refusing(what: str) -> Callable[..., NoReturn]:
     return lambda self, *_: self._refuse(what)
 
 
-def _reducing(name: str) -> Callable[..., Traced]:
-    def method(
-        self: Traced, axis: Any = None, *, keepdims: bool = False, ddof: float = 0, correction: float = 0
-    ) -> Traced:
-        return self.reduce(name, axis, keepdims, ddof or correction)
-
-    return method
-
-
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _OTHER_OPERATORS = ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge")
-# Array's own operators serve, since they only hand their operands to the scalar functions.
-for _name in (*(side + name for name in _BINARY for side in ("", "r", "i")), *_OTHER_OPERATORS):
-    if hasattr(Array, f"__{_name}__"):
-        setattr(Traced, f"__{_name}__", getattr(Array, f"__{_name}__"))
-for _name in ("sum", "mean", "max", "min", "var", "std", "argmax", "argmin", "any", "all"):
-    setattr(Traced, _name, _reducing(_name))
+_REDUCTIONS = ("sum", "mean", "max", "min", "var", "std", "argmax", "argmin", "any", "all")
+_OPERATORS = (*(side + name for name in _BINARY for side in ("", "r", "i")), *_OTHER_OPERATORS)
+# Array's own serve, since they only hand their operands to the scalar functions and the reductions.
+for _name in (*(f"__{name}__" for name in _OPERATORS), *_REDUCTIONS):
+    setattr(Traced, _name, getattr(Array, _name))
 for _names, _what in [
     (("matmul", "rmatmul", "imatmul"), "it has a product, matmul (@)"),
     (("getitem", "setitem", "iter"), "it indexes an array"),
