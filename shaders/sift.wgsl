@@ -36,7 +36,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   for (var other = 0u; other < ${THREADS}u; other += 4u) {
     better += ${" + ".join(f"u32(beats(bests[other + {i}u], best))" for i in range(4))};
   }
-  if (better == p.kept - 1u) { bar = best; }
+  // Workgroup memory should start as zeros, but under native wgpu it does not.
+  if (better == p.kept - 1u) {
+    bar = best;
+    atomicStore(&count, 0u);
+  }
   workgroupBarrier();
 
   // No two entries are equal, so the order in which they get their slots has no effect on the result.
