@@ -23,6 +23,8 @@ def assert_agrees(ours, theirs):
 def test_scalar_functions(row):
     compared = 0
     for dtype, values in DRAWN.items():
+        if "shift" in row.name and dtype == "float32":
+            values = np.abs(values)  # The reference looks for negative counts before it looks at the dtype.
         given = np.meshgrid(*[values] * row.arity)
         try:
             theirs = getattr(xp, row.name)(*map(xp.asarray, given))

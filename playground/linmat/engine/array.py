@@ -122,6 +122,7 @@ class Array:
         """A copy with one axis."""
         return self.copy().reshape(self.size)
 
+    @hidden_from_numpy
     def squeeze(self, axis: Any = None) -> Any:
         """A view without the given axes of length 1, or without all of them."""
         return methods.squeeze(self, axis)

@@ -34,7 +34,7 @@ def stack(arrays: Any, /, axis: int = 0, *, out: Any = None, device: DeviceLike 
 
 
 def _parts(name: str, arrays: Any) -> tuple[Any, ...]:
-    if not (isinstance(arrays, list | tuple) or getattr(arrays, "ndim", 0)):
+    if not isinstance(arrays, list | tuple) and len(getattr(arrays, "shape", ())) == 0:
         raise ArgumentError(f"{name} takes a list or a tuple of arrays, not {type(arrays).__name__}.")
     parts = tuple(arrays)
     if not parts:

@@ -35,16 +35,16 @@ class Join(NamedTuple):
             if len(shape) != len(first) or shape[:axis] != before or shape[rest:] != first[rest:]:
                 needed = "be the same" if self.new_axis else f"differ only along axis {axis}"
                 raise ShapeError(
-                    f"{self.name}: arrays[{i}] has shape {shape} and arrays[0] {first}. They must {needed}."
+                    f"{self.name}: arrays[0] has shape {first} and arrays[{i}] {shape}, but they must {needed}."
                 )
         length = self.parts if self.new_axis else sum(shape[axis] for shape in shapes)
         return (*before, length, *first[rest:])
 
     def _axis(self, shape: Shape) -> int:
         assert self.axis is not None
-        return (
-            new_axes(self.name, [self.axis], shape)[0] if self.new_axis else normalize_axis(self.name, self.axis, shape)
-        )
+        if self.new_axis:
+            return new_axes(self.name, [self.axis], shape)[0]
+        return normalize_axis(self.name, self.axis, shape)
 
     def specs(self, operands: Sequence[View], out: View, scratch: Scratch) -> Iterator[Spec]:
         axis = 0 if self.axis is None else self._axis(operands[0].shape)

@@ -45,7 +45,8 @@ def _copy(source: View, out: View, buffers: Buffers) -> None:
 def _ufunc(function: np.ufunc, dtype: DType, inputs: tuple[View | float, ...], out: View, buffers: Buffers) -> None:
     number = dtype.storage.type
     function(
-        *[x.over(buffers[x.slot]) if isinstance(x, View) else number(x) for x in inputs], out.over(buffers[out.slot])
+        *[x.over(buffers[x.slot]) if isinstance(x, View) else number(x) for x in inputs],
+        out=out.over(buffers[out.slot]),
     )
 
 
