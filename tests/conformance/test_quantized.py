@@ -138,7 +138,7 @@ def test_bad_weights_and_options_are_named(says, weight, options):
 @pytest.mark.parametrize(
     ("says", "key", "value"),
     [
-        ("format 2", "format_version", [2]),
+        ("format 3", "format_version", [3]),
         ("signs must", "signs", [0] * 64),
         ("codes", "bits", [8]),
         ("bits", "bits", [5]),

@@ -3,10 +3,12 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 
 import linmat as lm
 
+from ..conformance.formats import COVERING, random_layer, turned
 from .pytorch import on_each_device, random, torch
 
 pytestmark = on_each_device
@@ -160,3 +162,23 @@ def test_compiles_to_one_graph_and_sees_loaded_weights(place):
     layer = model[0]
     given = (x, layer.codes, layer.scales, layer.shift, layer.signs, 192, 4, 32, None, 64)
     torch.library.opcheck(torch.ops.linmat.quantized_linear, given)
+
+
+@pytest.mark.parametrize("format", COVERING, ids=str)
+def test_the_module_carries_every_format(place, format):
+    rng = np.random.default_rng(0)
+    arguments, _ = turned(rng, 208, 16 if format.bits % 2 else None)
+    layer, _ = random_layer(rng, format, 9, 208, place, bias=rng.standard_normal(9), **arguments)
+    module, weight = lm.torch.QuantizedLinear(layer, device=place), torch.from_numpy(layer.dequantize()).to(place)
+    x = random(3, 208, place=place, dtype=torch.float32, grad=True)
+    y = module(x)
+    close(y.detach(), layer(x.detach()), rtol=0, atol=0)
+    close(module.weight, weight, rtol=1e-5, atol=1e-3)
+    y.sum().backward()
+    close(x.grad, weight.sum(0).expand(3, -1), rtol=1e-5, atol=1e-2)
+
+    plain = lm.QuantizedLinear.from_weights(np.ones((9, 208)), np.ones(9), group_size=None, device="cpu")
+    other = lm.torch.QuantizedLinear(plain, device=place)
+    other.load_state_dict(module.state_dict())
+    for twin in (other, copy.deepcopy(module), torch.export.export(module, (x.detach(),)).module()):
+        close(twin(x.detach()), y.detach(), rtol=0, atol=0)

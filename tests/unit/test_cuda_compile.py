@@ -12,6 +12,7 @@ from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
 from linmat.core.dtypes import bfloat16, float16, float32, float64, int32
+from linmat.core.formats import BlockFormat
 from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
@@ -51,7 +52,9 @@ def specs():
     yield Quantize(dense(float32, (4, 32)), words, scales, 32, 7)
     for m, bits, dtype in itertools.product((1, 4), (4, 8), (*NARROW, int32)):
         x_scales = scales if dtype is int32 else None
-        yield QuantizedGemm(dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), bits, 32, x_scales)
+        yield QuantizedGemm(
+            dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), BlockFormat(bits, 32), 32, None, x_scales
+        )
     for (x, out), when in zip(itertools.permutations(NARROW, 2), itertools.cycle(("signs_before", "signs_after"))):
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 

@@ -1,4 +1,4 @@
-"""The plan of a `QuantizedLinear`'s call: rotate, round the activations, and multiply by packed codes."""
+"""The plan of a `QuantizedLinear`'s call: scale, rotate and round the input, and multiply by packed codes."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ..core.dtypes import float32, int32
-from ..core.view import Shape, View, ceil_div
-from .elementwise import copy
+from ..core.formats import BlockFormat, padded
+from ..core.view import Shape, View
+from .elementwise import copy, elementwise
 from .hadamard import Transform
 from .operation import CODES, SCALES, SHIFT, SIGNS
 from .products import Affine
-from .specs import UNIT, Quantize, QuantizedGemm, Scratch, Spec
+from .specs import Quantize, QuantizedGemm, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
@@ -23,8 +24,7 @@ def largest_code(bits: int) -> int:
 class QuantizedAffine(NamedTuple):
     name: str
     weight_shape: Shape
-    bits: int
-    group_size: int | None
+    format: BlockFormat
     activation_bits: int | None
     block: int | None
     """The length of the rotation's blocks, if there is one."""
@@ -32,16 +32,15 @@ class QuantizedAffine(NamedTuple):
 
     @property
     def operand_names(self) -> tuple[str, ...]:
-        return "x", CODES, SCALES, SHIFT, SIGNS, "residual"
+        return "x", CODES, SCALES, SHIFT, SIGNS, CODES, "residual"
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         return Affine(self.name, False, None).result_shape([shapes[0], self.weight_shape, None, shapes[-1]])
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
-        x, codes, scales, bias, signs, residual = operands
+        x, codes, scales, bias, factors, high_codes, residual = operands
         (n, k), m = self.weight_shape, math.prod(out.shape[:-1])
-        padded = ceil_div(k, UNIT) * UNIT
-        group = self.group_size or padded
+        group, groups = self.format.group(k), self.format.groups(k)
         with ExitStack() as stack:
 
             def borrow(shape: Shape, ids: bool = False) -> View:
@@ -54,8 +53,12 @@ class QuantizedAffine(NamedTuple):
             if self.block is not None:
                 rotated = borrow(x.shape)
                 rotation = Transform("fwht", -1, "ortho", None, "natural", self.block, None)
-                yield from rotation.specs([x, signs], rotated, scratch)
+                yield from rotation.specs([x, factors], rotated, scratch)
                 x = rotated
+            elif factors is not None:
+                scaled = borrow(x.shape)
+                yield elementwise("multiply", [x, factors], scaled)
+                x = scaled
             matrices: list[Any] = []
             for view in (x, residual and residual.broadcast(out.shape)):
                 if view is not None and as_matrix(view) is None:
@@ -66,12 +69,14 @@ class QuantizedAffine(NamedTuple):
             (x, residual), x_scales = matrices, None
 
             if self.activation_bits is not None:
-                x_codes, x_scales = borrow((m, padded // 4), ids=True), borrow((m, ceil_div(k, group)))
+                x_codes, x_scales = borrow((m, groups * group // 4), ids=True), borrow((m, groups))
                 yield Quantize(x, x_codes, x_scales, group, largest_code(self.activation_bits))
-                x = x_codes
+                x = x_codes.narrow(1, 0, padded(k) // 4)
             direct = as_matrix(out)
             target = direct or borrow((m, n))
             bias = bias and bias.broadcast((m, n))
-            yield QuantizedGemm(x, codes, scales, target, self.bits, group, x_scales, bias, residual, self.activation)
+            yield QuantizedGemm(
+                x, codes, scales, target, self.format, group, high_codes, x_scales, bias, residual, self.activation
+            )
             if direct is None:
                 yield copy(View.dense(float32, out.shape, target.slot), out)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..core.dtypes import DType
+from ..core.formats import BlockFormat
 from ..core.view import Shape, View
 from .bases import Base
 
@@ -112,17 +113,13 @@ class RowOp:
     eps: float = 0.0
 
 
-UNIT = 32
-"""Quantised rows are padded with zero codes to a multiple of this many, and no group is shorter."""
-
-
 @dataclass(frozen=True)
 class Quantize:
     """Rounds each group of each row of `x`, (M, K), to codes within ±`largest`, half to even.
 
     scale = max|x| / largest and code = round(x / scale), in float32. A group of zeros has scale 0, and one with a NaN
-    or an infinity has scale NaN; the codes of both are 0. `codes` is dense int32, (M, padded K / 4), and holds int8
-    codes in order. `scales` is dense float32, (M, groups). `group` is a multiple of `UNIT`, and may reach past K.
+    or an infinity has scale NaN; the codes of both are 0. `codes` is dense int32, (M, groups · group / 4), and holds
+    int8 codes in order. `scales` is dense float32, (M, groups). `group` is a multiple of 32, and may reach past K.
     """
 
     x: View
@@ -134,21 +131,22 @@ class Quantize:
 
 @dataclass(frozen=True)
 class QuantizedGemm:
-    """out = activation(x @ (codes · scales).T + bias) + residual, with float32 sums.
+    """out = activation(x @ weight.T + bias) + residual, with float32 sums.
 
-    `out`, `bias` and `residual` are (M, N), at any strides. `scales` is dense float32, (N, groups), with `group` as in
-    `Quantize`. `codes` is dense int32, (N, padded K · bits / 32), in two's complement. 8-bit codes lie in order. Of the
-    eight 4-bit codes in a word, byte i holds code i in its low half and code i + 4 in its high half.
+    `out`, `bias` and `residual` are (M, N), at any strides. `codes`, `high_codes` and `scales` are the weight's N dense
+    rows, as core/formats.py lays them out, with `group` codes to a scale.
 
-    `x` is (M, K) at any strides. With `x_scales`, the two are instead the `codes` and `scales` of a `Quantize`.
+    `x` is (M, K) at any strides. With `x_scales`, the two are instead the `codes` and `scales` of a `Quantize` with the
+    same `group`, and `x` is cut to the weight's padded K.
     """
 
     x: View
     codes: View
     scales: View
     out: View
-    bits: int
+    format: BlockFormat
     group: int
+    high_codes: View | None = None
     x_scales: View | None = None
     bias: View | None = None
     residual: View | None = None

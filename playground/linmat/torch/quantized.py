@@ -4,28 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.dtypes import int32
+from ..core.dtypes import float16, float32, int32
 from ..core.errors import ArgumentError, LinmatError, ShapeError
+from ..core.formats import BlockFormat
+from ..core.packing import Packed
 from ..core.view import View
 from ..engine import gpu_tensors
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import resolve
 from ..engine.storage import Storage
-from ..layers import codes as packing
 from ..layers import quantized as layers
+from ..layers import quantized_state
+from ..layers.codes import Contents
 from ..plan.quantized import QuantizedAffine
 from . import operators
 from .hadamard import ifwht
 from .products import linear
 
-_BUFFERS = ("codes", "scales", "shift", "signs")
+# "shift" is the bias, and "signs" includes the gains. Pickles hold these names.
+_BUFFERS = ("codes", "scales", "shift", "signs", "high_codes")
+
+
+class _Arguments(NamedTuple):
+    """What the operator takes after its input. Programs that the first release exported leave out the last three."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+    factors: Tensor | None
+    in_features: int
+    bits: int
+    group_size: int | None
+    activation_bits: int | None
+    block: int | None
+    high_codes: Tensor | None = None
+    levels: list[int] | None = None
+    shift: str | None = None
+
+    def op(self) -> QuantizedAffine:
+        dtype = float16 if self.scales.dtype == torch.float16 else float32
+        format = BlockFormat(self.bits, self.group_size, dtype, tuple(self.levels) if self.levels else None, self.shift)
+        shape = self.codes.shape[0], self.in_features
+        return QuantizedAffine("quantized_linear", shape, format, self.activation_bits, self.block, None)
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
@@ -52,23 +79,43 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             raise ArgumentError(f"the layer has the activation {layer.activation!r}, and this module applies none.")
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bits, self.group_size, self.activation_bits = layer.bits, layer.group_size, layer.activation_bits
-        self.block = layer._op.block
+        self.block, format = layer._op.block, layer._op.format
+        self._levels, self._group_shift = list(format.levels) if format.levels else None, format.shift
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
             self.register_buffer(name, values, persistent=False)
 
-    def _settings(self) -> tuple[Any, ...]:
-        return self.in_features, self.bits, self.group_size, self.activation_bits, self.block
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        """The first release had no tables, zero points or second plane."""
+        super().__setstate__({"_levels": None, "_group_shift": None, **pickled})
+        if "high_codes" not in self._buffers:
+            self.register_buffer("high_codes", None, persistent=False)
+
+    def _arguments(self) -> _Arguments:
+        return _Arguments(
+            self.codes,
+            self.scales,
+            self.shift,
+            self.signs,
+            self.in_features,
+            self.bits,
+            self.group_size,
+            self.activation_bits,
+            self.block,
+            self.high_codes,
+            self._levels,
+            self._group_shift,
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         operators.check("QuantizedLinear", x=input, scales=self.scales)
-        return _operator(operators.autocast(input), self.codes, self.scales, self.shift, self.signs, *self._settings())
+        return _operator(operators.autocast(input), *self._arguments())
 
     @property
     def weight(self) -> Tensor:
         """The [out, in] weight that the codes stand for, for modules that read it. It is computed at each read."""
-        return _dequantized(self.codes, self.scales, self.signs, *self._settings()).to(self._like.dtype)
+        return _dequantized(self._arguments()).to(self._like.dtype)
 
     @property
     def bias(self) -> Tensor | None:
@@ -94,8 +141,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         held: list[Any] = [
             None if (tensor := getattr(self, name)) is None else tensor.cpu().numpy() for name in _BUFFERS
         ]
-        codes = packing.from_words(held[0], self.bits, self.in_features)
-        return layers.saved_state(_describe(len(codes), *self._settings()), codes, *held[1:])
+        codes, scales, bias, factors, high_codes = held
+        op = self._arguments().op()
+        return quantized_state.saved(Contents(op, Packed(codes, high_codes, scales), bias, factors))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for key, values in self._saved().items():
@@ -134,31 +182,49 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             errors.append(f"{prefix.rstrip('.')}: {error}")
 
 
-def _describe(rows: int, width: int, bits: int, group: int | None, rounded: int | None, block: int | None) -> Any:
-    return QuantizedAffine("quantized_linear", (rows, width), bits, group, rounded, block, None)
+def _fields(plane: Tensor, bits: int) -> Tensor:
+    """One plane of core/formats.py, with a byte for each code."""
+    words = plane.view(torch.uint8).unflatten(1, (-1, 4))
+    return torch.stack([(words >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], 2).flatten(1)
 
 
-def _dequantized(codes: Tensor, scales: Tensor, signs: Tensor | None, *settings: Any) -> Tensor:
-    width, bits, group, _, block = settings
-    steps = codes.view(torch.int8)
-    if bits == 4:  # A word holds four codes in the low halves of its bytes, and the next four in the high halves.
-        words = steps.unflatten(1, (-1, 4))
-        steps = torch.stack([((words & 15) ^ 8) - 8, words >> 4], 2).flatten(1)
-    weight = (steps[:, :width].unflatten(1, (-1, group or width)) * scales.unsqueeze(2)).flatten(1)
-    return weight if signs is None else ifwht(weight, block=block, signs=signs)
+def _dequantized(held: _Arguments) -> Tensor:
+    """The decoder in PyTorch's own operations, so that it runs where the tensors are, and can be traced."""
+    format, width = held.op().format, held.in_features
+    codes = _fields(held.codes, format.low_bits)
+    if held.high_codes is not None:
+        codes = codes | (_fields(held.high_codes, format.high_bits) << format.low_bits)
+    codes = codes[:, :width]
+    if format.levels is not None:
+        weight = torch.tensor(format.levels, dtype=torch.float32, device=codes.device)[codes.int()]
+    else:
+        weight = (codes ^ format.middle).float() - (format.middle if format.signed else 0)
+
+    def spread(first: int) -> Tensor:
+        numbers = held.scales[:, first :: format.numbers_per_group].float()
+        return numbers.repeat_interleave(format.group(width), 1)[:, :width]
+
+    if format.shift == "zeros":
+        weight = weight - spread(1)
+    weight = weight * spread(0)
+    if format.shift == "offsets":
+        weight = weight + spread(1)
+    if held.block is not None:
+        weight = ifwht(weight, block=held.block)
+    return weight if held.factors is None else weight * held.factors
 
 
 def _empty(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], codes.shape[0]))
 
 
-def _run(
-    x: Tensor, codes: Tensor, scales: Tensor, shift: Tensor | None, signs: Tensor | None, *settings: Any
-) -> Tensor:
-    result = _empty(x, codes)
-    given, *floats, out = map(operators.operand, (x, scales, shift, signs, result))
+def _run(x: Tensor, *arguments: Any) -> Tensor:
+    held = _Arguments(*arguments)
+    result = _empty(x, held.codes)
+    given, *floats, out = map(operators.operand, (x, held.scales, held.bias, held.factors, result))
     with gpu_tensors._beside([x]) if x.is_cuda else nullcontext():
-        call(_describe(len(codes), *settings), (given, _shared_codes(codes), *floats, None), out)
+        high_codes = None if held.high_codes is None else _shared_codes(held.high_codes)
+        call(held.op(), (given, _shared_codes(held.codes), *floats, high_codes, None), out)
     return result
 
 
@@ -172,20 +238,23 @@ def _shared_codes(codes: Tensor) -> Array:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, _, signs, *ctx.settings = inputs
-    ctx.save_for_backward(codes, scales, signs)
+    held = _Arguments(*inputs[1:])
+    ctx.save_for_backward(held.codes, held.scales, held.factors, held.high_codes)
+    ctx.settings = held._replace(codes=None, scales=None, bias=None, factors=None, high_codes=None)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Rounding the input has no useful slope, so the gradient passes straight through it."""
-    codes, scales, signs = ctx.saved_tensors
-    return linear(grad, _dequantized(codes, scales, signs, *ctx.settings).T), *[None] * 9
+    codes, scales, factors, high_codes = ctx.saved_tensors
+    held = ctx.settings._replace(codes=codes, scales=scales, factors=factors, high_codes=high_codes)
+    return linear(grad, _dequantized(held).T), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _operator = operators.define(
     "quantized_linear",
     "(Tensor x, Tensor codes, Tensor scales, Tensor? bias, Tensor? signs, int in_features, int bits, "
-    "int? group_size, int? activation_bits, int? block) -> Tensor",
+    "int? group_size, int? activation_bits, int? block, Tensor? high_codes=None, int[]? levels=None, "
+    "str? shift=None) -> Tensor",
     _run,
     _empty,
 )

@@ -94,7 +94,7 @@ def product(spec: Gemm, wide: DType) -> Structure:
 
 def quantized_product(outline: Gemm, spec: QuantizedGemm) -> Structure:
     scales = map(_operand, (spec.scales, spec.x_scales))
-    return _QuantizedProduct(product(outline, float32), spec.bits, spec.group, *scales)
+    return _QuantizedProduct(product(outline, float32), spec.format.bits, spec.group, *scales)
 
 
 def transform(spec: Hadamard) -> Structure:

@@ -52,7 +52,7 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Launch:
         return _product(spec, wide, target)
     if isinstance(spec, Hadamard) and (wide := _precision(hadamard.views_of(spec).values())):
         return _transform(spec, wide, target, scratch)
-    if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
+    if isinstance(spec, QuantizedGemm) and spec.x.shape[-1] and spec.format.has_kernels:
         kernel = lower_quantized.kernel_for(spec, target.forced)
         return _launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))
     return in_numpy(spec, scratch)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...core import packing
 from ...core.dtypes import NDArray, decode, encode
+from ...core.packing import Packed
 from ...core.view import View
 from ...plan.specs import Quantize, QuantizedGemm
 from .activations import ACTIVATIONS
@@ -39,23 +41,22 @@ def _quantize(spec: Quantize, buffers: Sequence[NDArray]) -> None:
     spec.scales.over(buffers[spec.scales.slot])[...] = scales
 
 
-def _widened(words: NDArray, scales: NDArray, bits: int) -> NDArray:
-    codes = words.view(np.int8)
-    if bits == 4:
-        quads = codes.reshape(len(codes), -1, 4)
-        codes = np.stack([(quads << 4) >> 4, quads >> 4], 2)
-    return np.asarray(codes.reshape(*scales.shape, -1) * scales[..., None]).reshape(len(codes), -1)
+def _packed(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> Packed:
+    codes, scales = (view.over(buffers[view.slot]) for view in (spec.codes, spec.scales))
+    return Packed(codes, spec.high_codes and spec.high_codes.over(buffers[spec.high_codes.slot]), scales)
 
 
 def product(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> None:
-    codes, scales, out = (view.over(buffers[view.slot]) for view in (spec.codes, spec.scales, spec.out))
+    packed, out = _packed(spec, buffers), spec.out.over(buffers[spec.out.slot])
     if spec.x_scales is None:
         x = _floats(spec.x.once(keep=1), buffers)
     else:
-        x = _widened(spec.x.over(buffers[spec.x.slot]), _floats(spec.x_scales, buffers), 8)
-    y, step = np.empty(out.shape, np.float32), max(_PANEL // x.shape[1], 1)
-    for part in (slice(start, start + step) for start in range(0, len(codes), step)):
-        y[:, part] = x @ _widened(codes[part], scales[part], spec.bits)[:, : x.shape[1]].T
+        x_codes = spec.x.over(buffers[spec.x.slot]).view(np.int8)
+        x = x_codes * _floats(spec.x_scales, buffers).repeat(spec.group, 1)[:, : x_codes.shape[1]]
+    width = x.shape[1]
+    y, step = np.empty(out.shape, np.float32), max(_PANEL // width, 1)
+    for part in (slice(start, start + step) for start in range(0, out.shape[1], step)):
+        y[:, part] = x @ packing.weights(spec.format, packed.rows(part), width).T
     if spec.bias is not None:
         y += _floats(spec.bias, buffers)
     if spec.activation is not None:

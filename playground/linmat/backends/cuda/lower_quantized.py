@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core.errors import OutOfMemoryError
+from ...core.errors import DeviceError, OutOfMemoryError
+from ...core.formats import UNIT
 from ...core.view import ceil_div
-from ...plan.specs import UNIT, Quantize, QuantizedGemm
+from ...plan.specs import Quantize, QuantizedGemm
 from . import tuning
 from .kernel import CODES, Kernel, Source
 from .lower_elementwise import THREADS
@@ -31,11 +32,13 @@ def quantize(spec: Quantize) -> Iterator[Kernel]:
 
 
 def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
+    if not spec.format.has_kernels:
+        raise DeviceError(f'cuda has no kernel for {spec.format}. Use device="cpu".')
     m, n = spec.out.shape
-    variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.bits)
+    variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format.bits)
     source = Source.of(
         "gemm_quantized.cu",
-        BITS=spec.bits,
+        BITS=spec.format.bits,
         INTEGERS=int(spec.x_scales is not None),
         X_TYPE="u32" if spec.x_scales else spec.x.dtype,
         **{field.upper(): value for field, value in variant._asdict().items()},

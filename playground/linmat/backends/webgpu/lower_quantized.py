@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...core.errors import OutOfMemoryError
+from ...core.errors import DeviceError, OutOfMemoryError
+from ...core.formats import UNIT
 from ...core.view import View, ceil_div
 from ...plan.elementwise import copy
-from ...plan.specs import UNIT, Quantize, QuantizedGemm, Scratch
+from ...plan.specs import Quantize, QuantizedGemm, Scratch
 from .driver import INTEGER_DOT
 from .kernel import Kernel
 from .lower_elementwise import elementwise
@@ -76,19 +77,21 @@ def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kerne
 
 
 def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    _require_length("inputs", spec.codes.shape[1] // spec.bits * UNIT, _MAX_INPUTS, target)
+    if not spec.format.has_kernels:
+        raise DeviceError(f'webgpu has no kernel for {spec.format}. Use device="cpu".')
+    _require_length("inputs", spec.codes.shape[1] // spec.format.bits * UNIT, _MAX_INPUTS, target)
     names = ("out", "x", "codes", "scales", "x_scales", "bias", "residual")
     present: dict[str, View] = {name: view for name in names if (view := getattr(spec, name))}
     if oversize := target.oversize(present.items()):
         yield from _cut(product, spec, oversize, target, scratch)
         return
     views = {"c" if name == "bias" else name: view.insert_axis(0) for name, view in present.items()}
-    (m, n), units = spec.out.shape, spec.codes.shape[1] // spec.bits
+    (m, n), units = spec.out.shape, spec.codes.shape[1] // spec.format.bits
     threads = target.tuning.quantized_threads
     rows, unroll = (1, target.tuning.quantized_unroll) if m == 1 else (4, 1)
     constants = {
         "ACTIVATION": spec.activation,
-        "BITS": spec.bits,
+        "BITS": spec.format.bits,
         "THREADS": threads,
         "ROWS": rows,
         "UNROLL": unroll,

@@ -1,0 +1,68 @@
+"""Every block format against the weight that its codes are documented to mean."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import linmat as lm
+
+from .checks import assert_exact, assert_within, guarded, integers, normal, placed, product
+from .formats import COVERING, Format, random_layer, turned
+
+
+def rounded_inputs(rng, rows, width, group_size):
+    """Values that 8-bit activations hold exactly, and whose products with any level stay exact when summed."""
+    x = integers(rng, rows, width, high=3)
+    x[:, :: group_size or width] = 127
+    scales = 2.0 ** rng.integers(-1, 1, (rows, width))[:, :: group_size or width]
+    return (x * scales.repeat(group_size or width, 1)[:, :width]).astype(np.float32)
+
+
+@pytest.mark.parametrize("format", COVERING, ids=str)
+@pytest.mark.parametrize("m", [1, 5, 67])
+def test_exact_at_the_edges(device, rng, format, m):
+    for k, n in [(7, 3), (101, 17), (1059, 35), (4211, 5)]:
+        x, b = integers(rng, m, k, high=3), integers(rng, n)
+        layer, w = random_layer(rng, format, n, k, device, bias=b)
+        assert_exact(layer.dequantize(), w)
+        with guarded((m, n), "float32", device, gap=1) as out:
+            layer(placed(x, "float32", device), out=out)
+            assert_exact(out, product(x, w.T) + b)
+
+
+@pytest.mark.parametrize("format", [f for f in COVERING if (f.group_size or 32) % 32 == 0], ids=str)
+@pytest.mark.parametrize("m", [1, 5])
+def test_exact_with_rounded_inputs(device, rng, format, m):
+    for k, n in [(7, 3), (161, 17), (1059, 35)]:
+        x, b, r = rounded_inputs(rng, m, k, format.group_size), integers(rng, n), integers(rng, m, n)
+        layer, w = random_layer(rng, format, n, k, device, bias=b, activation_bits=8)
+        with guarded((m, n), "float32", device, gap=1) as out:
+            layer(placed(x, "float32", device), residual=r, out=out)
+            assert_exact(out, product(x, w.T) + b + r)
+
+
+@pytest.mark.parametrize(("block", "dtype"), [(None, "float32"), (64, "float16"), (192, "float16")])
+def test_gains_and_rotation(device, rng, block, dtype):
+    arguments, turn = turned(rng, 192, block, dtype)
+    layer, w = random_layer(rng, Format(4, "levels", 64), 20, 192, device, **arguments)
+    np.testing.assert_allclose(layer.dequantize(), w @ turn, rtol=1e-6, atol=1e-6)
+    x = normal(rng, 2, 3, 192)
+    magnitude = np.linalg.norm(x @ turn.T, axis=-1, keepdims=True) * np.linalg.norm(w, axis=1)
+    assert_within(layer(x), x @ (w @ turn).T, magnitude, 16)
+
+
+def test_the_smallest_float16_scales_count(device):
+    scales = np.array([[2.0**-24, 3 * 2.0**-20]], np.float16)
+    layer = lm.QuantizedLinear.from_codes(np.ones((1, 64), int), scales, bits=4, device=device)
+    assert_exact(layer(np.ones((1, 64), np.float32)), [[32 * 49 * 2.0**-24]])
+
+
+def test_state_survives_pickles_and_replay(device, rng):
+    arguments, _ = turned(rng, 192, 64)
+    layer, _ = random_layer(rng, Format(5, "levels", 96), 20, 192, device, **arguments)
+    x = lm.asarray(normal(rng, 5, 192), "float32", device)
+    twin = pickle.loads(pickle.dumps(layer))
+    assert (repr(twin), twin.nbytes) == (repr(layer), layer.nbytes)
+    assert_exact(twin(x), layer(x).numpy())
+    assert_exact(lm.capture(layer, x * 0)(x), layer(x).numpy())
