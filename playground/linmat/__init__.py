@@ -42,9 +42,13 @@ if TYPE_CHECKING:
     from . import display as display
     from . import torch as torch
     from .engine.capture import capture
+    from .engine.saving import save_safetensors
     from .interop.magic import load_ipython_extension
-    from .io.safetensors import load_safetensors, save_safetensors
+    from .io.gguf import load_gguf
+    from .io.layers import load
+    from .io.safetensors import load_safetensors
     from .layers.dynamic import DynamicExecutor
+    from .layers.embedding import Embedding
     from .layers.executor import Executor
     from .layers.linear import Linear
     from .layers.quantized import QuantizedLinear
@@ -58,14 +62,17 @@ released.keep_importable()
 _SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
     "DynamicExecutor": ".layers.dynamic",
+    "Embedding": ".layers.embedding",
     "Executor": ".layers.executor",
     "Linear": ".layers.linear",
     "QuantizedLinear": ".layers.quantized",
     "ShaderError": ".ops.custom",
     "capture": ".engine.capture",
+    "load": ".io.layers",
+    "load_gguf": ".io.gguf",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
-    "save_safetensors": ".io.safetensors",
+    "save_safetensors": ".engine.saving",
     "tune": ".ops.tuner",
     "tune_async": ".ops.tuner",
     "wgsl_kernel": ".ops.custom",
@@ -95,6 +102,7 @@ __all__ = [
     "DeviceError",
     "DeviceLostError",
     "DynamicExecutor",
+    "Embedding",
     "Executor",
     "FormatError",
     "Linear",
@@ -119,6 +127,8 @@ __all__ = [
     "init",
     "layer_norm",
     "linear",
+    "load",
+    "load_gguf",
     "load_ipython_extension",
     "load_safetensors",
     "matmul",

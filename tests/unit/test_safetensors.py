@@ -103,7 +103,7 @@ def test_saving_keeps_links_permissions_and_pipes(path, tmp_path):
 def test_what_no_reader_could_open_is_not_written(path, monkeypatch):
     with pytest.raises(lm.ArgumentError, match="Unicode"):
         lm.save_safetensors(path, {"\udc80": [1.0]})
-    monkeypatch.setattr("linmat.io.safetensors._MAX_HEADER", 999)
+    monkeypatch.setattr("linmat.engine.saving.MAX_HEADER", 999)
     with pytest.raises(lm.ArgumentError, match="100 MB"):
         lm.save_safetensors(path, {}, metadata={"note": "x" * 999})
     assert not path.exists()

@@ -12,7 +12,7 @@ from .formats import UNIT, BlockFormat
 from .view import ceil_div
 
 # Large weights are converted this many at a time, which bounds the temporaries.
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 _EACH_BYTE = 0x01010101
 
 

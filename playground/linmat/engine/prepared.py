@@ -55,7 +55,7 @@ class Prepared:
         )
         promoted = promote([given[i] or untyped for i in voters] or [float32])
         # A quantised layer answers in the dtype of x.
-        dtype = dtype or (given[0] or untyped if CODES in op.operand_names else promoted)
+        dtype = dtype or (given[0] or untyped if CODES in op.operand_names and voters else promoted)
         wide = accumulator(promoted, dtype)
         if not firm and wide not in device.dtypes:
             device = resolve("cpu")

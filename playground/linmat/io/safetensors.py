@@ -1,33 +1,23 @@
-"""Reading and writing safetensors files. The official package has no WebAssembly wheel, and NumPy no bfloat16."""
+"""Reading safetensors files. The official package has no WebAssembly wheel, and NumPy no bfloat16."""
 
 from __future__ import annotations
 
 import codecs
-import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..core import dtypes, ram, shallow_json
+from ..core import ram, shallow_json
 from ..core.dtypes import NDArray
-from ..core.errors import ArgumentError, DTypeError, FormatError
-from ..core.files import replacing
-from ..engine import gpu_tensors, host
-from ..engine.array import Array
+from ..core.errors import ArgumentError, FormatError
 from ..engine.device import DeviceLike, best, chosen, resolve
+from ..engine.saving import FLOATS, INTEGERS, MAX_HEADER, METADATA
 from ..ops.creation import from_bits, require_room
 
-_FLOATS = {"F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
-_INTEGERS = {
-    "BOOL": np.dtype(bool),
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
-}
-_STORAGE = {**{code: dtype.storage for code, dtype in _FLOATS.items()}, **_INTEGERS}
-_METADATA = "__metadata__"
-_MAX_HEADER = 100_000_000
+_STORAGE = {**{code: dtype.storage for code, dtype in FLOATS.items()}, **INTEGERS}
 
 # What is often saved under a model's file name by mistake, by its first bytes.
 _IMPOSTORS = {
@@ -71,12 +61,12 @@ def load_safetensors(
             code = entries[name].code
             if code not in _STORAGE:
                 raise FormatError(f"tensor {name!r} has dtype {code}, which linmat does not read; skip it with names=.")
-            if asked and code in _FLOATS:
-                asked._require(_FLOATS[code], f"load_safetensors: tensor {name!r}")
+            if asked and code in FLOATS:
+                asked._require(FLOATS[code], f"load_safetensors: tensor {name!r}")
         tensors: dict[str, Any] = {}
         for name in wanted:
             file.seek(start + entries[name].begin)
-            dtype = _FLOATS.get(entries[name].code)
+            dtype = FLOATS.get(entries[name].code)
             home = place if dtype in place.dtypes else resolve("cpu")
             require_room(home, entries[name].end - entries[name].begin)
             tensors[name] = _read_bits(file, name, entries[name])
@@ -102,9 +92,9 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
     file.seek(0)
     start = file.read(64)
     length = int.from_bytes(start[:8], "little")
-    if size < 8 or length > min(size - 8, _MAX_HEADER):
+    if size < 8 or length > min(size - 8, MAX_HEADER):
         # The length of a header that is merely cut short can begin with any byte.
-        if size >= 8 and length > _MAX_HEADER:
+        if size >= 8 and length > MAX_HEADER:
             text = start.removeprefix(codecs.BOM_UTF8).lstrip()
             for mark, what in _IMPOSTORS.items():
                 if text.lower().startswith(mark) and start[4:9] != b"\0\0\0\0{":
@@ -120,7 +110,7 @@ def _read_header(file: BinaryIO) -> dict[str, _Entry]:
         raise FormatError(f"its header is not valid JSON: {error}") from None
     if not isinstance(header, dict):
         raise FormatError("its header is not a JSON object.")
-    entries = {name: _entry(name, fields) for name, fields in header.items() if name != _METADATA}
+    entries = {name: _entry(name, fields) for name, fields in header.items() if name != METADATA}
     reached, held = 0, size - 8 - length
     for name, entry in sorted(entries.items(), key=lambda item: item[1]):
         if entry.begin > max(reached, held):
@@ -150,56 +140,3 @@ def _entry(name: str, fields: Any) -> _Entry:
                 raise FormatError(f"tensor {name!r} is {code} of shape {shape}, but takes {end - begin:,} bytes.")
             return _Entry(begin, end, code, tuple(shape))
     raise FormatError(f"tensor {name!r} lacks a valid dtype, shape or data_offsets.")
-
-
-def save_safetensors(
-    path: str | os.PathLike[str], tensors: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
-) -> None:
-    """Writes `Array`s and host data under their names. If it fails, a file already at `path` is left whole."""
-    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) and name != _METADATA for name in tensors):
-        raise ArgumentError(f"save_safetensors: tensors must map string names other than {_METADATA!r} to arrays.")
-    if metadata and not (
-        isinstance(metadata, Mapping) and all(isinstance(text, str) for pair in metadata.items() for text in pair)
-    ):
-        raise ArgumentError("save_safetensors: metadata must map strings to strings.")
-    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
-    coded = {name: _encode(name, tensor) for name, tensor in tensors.items()}
-    # Wide elements go first, so that every tensor is aligned for readers that map the file.
-    layout = sorted(coded, key=lambda name: -coded[name][1].itemsize)
-    header.update(dict.fromkeys(coded))
-    offset = 0
-    for name in layout:
-        code, bits = coded[name]
-        header[name] = {"dtype": code, "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
-        offset += bits.nbytes
-    try:
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(f"save_safetensors: a name or the metadata is not valid Unicode: {error}") from None
-    text += b" " * (-len(text) % 8)
-    if len(text) > _MAX_HEADER:
-        raise ArgumentError(f"save_safetensors: names and metadata take {len(text):,} bytes; the format allows 100 MB.")
-    with replacing(path, durable=True) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in layout:
-            file.write(coded[name][1].reshape(-1).view(np.uint8).data)
-
-
-def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:
-    what = f"save_safetensors: tensor {name!r}"
-    tensor = gpu_tensors.owned(tensor)
-    if isinstance(tensor, Array) and tensor.dtype is dtypes.int32:
-        return "I32", tensor._host_bits()
-    if isinstance(tensor, Array):
-        dtype, bits = tensor.dtype, tensor._host_bits()
-    else:
-        values, form = host.coerce(tensor, what)
-        ram.require(values.nbytes)
-        source = form.dtype(what) or dtypes.of_host(values.dtype, what)
-        if source is None:
-            for code, element in _INTEGERS.items():
-                if element.name == values.dtype.name:
-                    return code, np.asarray(values, element, order="C")
-            raise DTypeError(f"{what} has dtype {values.dtype}, which the format lacks.")
-        dtype, bits = source, host.convert(values, source, source)
-    return next(code for code, known in _FLOATS.items() if known is dtype), bits

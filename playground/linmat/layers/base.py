@@ -1,7 +1,8 @@
-"""What `Linear` and `QuantizedLinear` share: where a call runs, and how a layer is moved and pickled."""
+"""What all layers share: where a call runs, and how a layer is moved, saved and pickled."""
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -13,6 +14,7 @@ from ..core.dtypes import DType
 from ..engine import host
 from ..engine.array import Array
 from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
+from ..engine.saving import save_safetensors
 from ..plan.operation import Operation
 
 
@@ -57,6 +59,10 @@ class Layer:
     def to(self, device: Device | str) -> Self:
         """A new layer with the same weights on `device`."""
         return self.from_state_dict(self.state_dict(), device=resolve(device))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `state_dict()` as a safetensors file, which `lm.load` opens. A failure leaves an older file whole."""
+        save_safetensors(path, self.state_dict())
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any], *, device: DeviceLike = None) -> Self:

@@ -44,12 +44,12 @@ class Contents(NamedTuple):
         return result
 
 
-def finite(data: Any, name: str) -> NDArray:
-    values, dtype = read(data, f"{KIND}: {name}")
+def finite(data: Any, name: str, kind: str = KIND) -> NDArray:
+    values, dtype = read(data, f"{kind}: {name}")
     values = decode(values, dtype or float64)
     if not np.isfinite(values).all():
         place = tuple(map(int, np.argwhere(~np.isfinite(values))[0]))
-        raise ArgumentError(f"{KIND}: {name} is {values[place]} at {place}, and must be finite.")
+        raise ArgumentError(f"{kind}: {name} is {values[place]} at {place}, and must be finite.")
     return values
 
 

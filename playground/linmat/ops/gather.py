@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import options
@@ -11,6 +12,7 @@ from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..engine.profiling import Report
 from ..plan.gather import Take
+from ..plan.operation import Operation
 from . import ids as row_ids
 
 
@@ -34,15 +36,30 @@ def gather(
     like: int | None = None,
     report: Report | None = None,
 ) -> Any:
-    checked = row_ids.operand(ids, f"{name}: ids")
     shape = table.shape if hasattr(table, "shape") else host.coerce(table, f"{name}: table")[0].shape
+    return look_up(Take(name), (table, ids), shape[0] if shape else None, out, out_dtype, device, like, report)
+
+
+def look_up(
+    op: Operation,
+    operands: Sequence[Any],
+    rows: int | None,
+    out: Any,
+    out_dtype: Any = None,
+    device: DeviceLike = None,
+    like: int | None = None,
+    report: Report | None = None,
+) -> Any:
+    """Runs an operation whose second operand is ids into a table of so many `rows`."""
+    table, ids, *others = operands
+    checked = row_ids.operand(ids, f"{op.name}: ids")
     record = recording.current()
-    if shape:
-        row_ids.check_range(checked, shape[0], name)
+    if rows is not None:
+        row_ids.check_range(checked, rows, op.name)
         if record and isinstance(checked, array.Array):
-            record.guards.append(lambda: row_ids.check_range(checked, shape[0], name))
+            record.guards.append(lambda: row_ids.check_range(checked, rows, op.name))
     if not host.is_torch(ids):
-        return call(Take(name), (table, checked), out, out_dtype, device, like, report)
+        return call(op, (table, checked, *others), out, out_dtype, device, like, report)
     # The ids went through the host to be checked, but they still decide the kind and place of the result.
-    result = call(Take(name), (table, host.to_torch(checked, int32)), out, out_dtype, device, like, report)
+    result = call(op, (table, host.to_torch(checked, int32), *others), out, out_dtype, device, like, report)
     return result.to(ids.device) if like is not None and out is None else result

@@ -1,4 +1,4 @@
-"""The plan of a `QuantizedLinear`'s call: scale, rotate and round the input, and multiply by packed codes."""
+"""The plans of packed weights: the product of a `QuantizedLinear`, and the rows of an `Embedding`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from ..core.dtypes import float32, int32
 from ..core.formats import BlockFormat, padded
 from ..core.view import Shape, View
 from .elementwise import copy, elementwise
+from .gather import Take
 from .hadamard import Transform
-from .operation import CODES, SCALES, SHIFT, SIGNS
+from .operation import CODES, IDS, SCALES, SHIFT, SIGNS
 from .products import Affine
-from .specs import Quantize, QuantizedGemm, Scratch, Spec
+from .specs import Dequantize, Quantize, QuantizedGemm, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
@@ -80,3 +81,42 @@ class QuantizedAffine(NamedTuple):
             )
             if direct is None:
                 yield copy(View.dense(float32, out.shape, target.slot), out)
+
+
+class QuantizedTake(NamedTuple):
+    """weight[ids], in the original basis: gathers the packed rows, decodes them, and undoes the rotation."""
+
+    name: str
+    weight_shape: Shape
+    format: BlockFormat
+    block: int | None
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        return CODES, IDS, CODES, SCALES, SIGNS
+
+    def result_shape(self, shapes: Sequence[Any]) -> Shape:
+        return (*shapes[1], self.weight_shape[1])
+
+    def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
+        codes, ids, high_codes, scales, factors = operands
+        count, width = math.prod(ids.shape), self.weight_shape[1]
+        with ExitStack() as stack:
+            picked: list[Any] = []
+            for table in (codes, scales, high_codes):
+                rows = table and stack.enter_context(scratch.borrow(table.dtype, (*ids.shape, table.shape[1])))
+                if table is not None:
+                    yield from Take(self.name).specs([table, ids], rows, scratch)
+                picked.append(rows and rows.reshape((count, table.shape[1])))
+            codes, scales, high_codes = picked
+            direct = out.reshape((count, width)) if factors is None and out.dtype.itemsize <= 4 else None
+            target = direct or stack.enter_context(scratch.borrow(float32, (count, width)))
+            yield Dequantize(codes, scales, target, self.format, self.format.group(width), high_codes)
+            decoded = View.dense(float32, out.shape, target.slot)
+            if self.block is not None:
+                rotation = Transform("ifwht", -1, "ortho", None, "natural", self.block, None)
+                yield from rotation.specs([decoded, factors], out, scratch)
+            elif factors is not None:
+                yield elementwise("multiply", [decoded, factors], out)
+            elif direct is None:
+                yield copy(decoded, out)

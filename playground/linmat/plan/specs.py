@@ -153,7 +153,19 @@ class QuantizedGemm:
     activation: str | None = None
 
 
-Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Quantize | QuantizedGemm
+@dataclass(frozen=True)
+class Dequantize:
+    """out = the (N, K) weight that packed rows stand for, at any strides. The rest is as in `QuantizedGemm`."""
+
+    codes: View
+    scales: View
+    out: View
+    format: BlockFormat
+    group: int
+    high_codes: View | None = None
+
+
+Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Quantize | QuantizedGemm | Dequantize
 
 
 class Scratch:

@@ -15,7 +15,19 @@ from ...core.errors import OutOfMemoryError
 from ...core.view import View, broadcast_shapes
 from ...plan import hadamard, products
 from ...plan.rows import views_of
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from ...plan.specs import (
+    Dequantize,
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowOp,
+    Scratch,
+    Spec,
+)
 from ..protocol import Launch
 from . import quantized_numpy
 from .activations import ACTIVATIONS
@@ -67,6 +79,8 @@ def _steps(spec: Spec, scratch: Scratch) -> Iterator[Step]:
             yield partial(_gather, spec)
         case Quantize():
             yield partial(quantized_numpy.quantize, spec)
+        case Dequantize():
+            yield partial(quantized_numpy.dequantize, spec)
         case QuantizedGemm():
             yield partial(quantized_numpy.product, spec)
         case Elementwise():

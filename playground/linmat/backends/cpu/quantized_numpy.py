@@ -10,7 +10,7 @@ from ...core import packing
 from ...core.dtypes import NDArray, decode, encode
 from ...core.packing import Packed
 from ...core.view import View
-from ...plan.specs import Quantize, QuantizedGemm
+from ...plan.specs import Dequantize, Quantize, QuantizedGemm
 from .activations import ACTIVATIONS
 
 # Weights are widened, and activations rounded, this many at a time, so that no full-size float copy ever exists.
@@ -41,9 +41,15 @@ def _quantize(spec: Quantize, buffers: Sequence[NDArray]) -> None:
     spec.scales.over(buffers[spec.scales.slot])[...] = scales
 
 
-def _packed(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> Packed:
+def _packed(spec: QuantizedGemm | Dequantize, buffers: Sequence[NDArray]) -> Packed:
     codes, scales = (view.over(buffers[view.slot]) for view in (spec.codes, spec.scales))
     return Packed(codes, spec.high_codes and spec.high_codes.over(buffers[spec.high_codes.slot]), scales)
+
+
+def dequantize(spec: Dequantize, buffers: Sequence[NDArray]) -> None:
+    packed, out = _packed(spec, buffers), spec.out.over(buffers[spec.out.slot])
+    for part in packing.row_chunks(*out.shape):
+        out[part] = encode(packing.weights(spec.format, packed.rows(part), out.shape[1]), spec.out.dtype)
 
 
 def product(spec: QuantizedGemm, buffers: Sequence[NDArray]) -> None:

@@ -1,0 +1,110 @@
+"""`load_gguf`: the tensors of a llama.cpp model, with its quantised matrices kept packed."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core import packing, ram
+from ..core.dtypes import DType, NDArray, float32
+from ..core.errors import ArgumentError, FormatError
+from ..core.formats import BlockFormat
+from ..core.packing import Packed
+from ..engine.array import Array
+from ..engine.device import Device, DeviceLike, best, chosen
+from ..layers import codes as checks
+from ..layers.quantized import QuantizedLinear
+from ..ops.creation import from_bits, require_room
+from .gguf_blocks import TYPES
+from .gguf_header import Entry, read_header
+
+
+class Tensors(dict[str, Any]):
+    """A file's tensors by their names."""
+
+    metadata: dict[str, Any]
+    """Its numbers, strings and lists, by their keys."""
+
+
+def load_gguf(
+    path: str | os.PathLike[str], *, device: DeviceLike = None, names: Iterable[str] | None = None
+) -> Tensors:
+    """A dictionary of the file's tensors, or only of those in `names`, with the file's keys in `.metadata`.
+
+    A quantised matrix comes as a `QuantizedLinear`, and any other tensor as an `Array`. Shapes are in NumPy's order.
+    The types are F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, Q4_K, Q5_K and Q6_K.
+    """
+    place = chosen(device) or best()
+    tensors = Tensors()
+    with open(path, "rb") as file:
+        try:
+            tensors.metadata, entries = read_header(file)
+        except FormatError as error:
+            raise FormatError(f"{os.fspath(path)} is not a usable GGUF file: {error}") from None
+        wanted = list(entries) if names is None else [names] if isinstance(names, str) else list(names)
+        for name in wanted:
+            if name not in entries:
+                raise ArgumentError(f"{os.fspath(path)} has no tensor {name!r}; it starts with {list(entries)[:5]}.")
+            if entries[name].type not in TYPES:
+                raise FormatError(
+                    f"tensor {name!r} has type {entries[name].type}, and linmat reads {', '.join(TYPES)}. "
+                    "Use a file of those types, or skip the tensor with names=."
+                )
+        for name in wanted:
+            tensors[name] = _tensor(file, name, entries[name], device, place)
+    return tensors
+
+
+def _tensor(file: Any, name: str, entry: Entry, device: DeviceLike, place: Device) -> Array | QuantizedLinear:
+    held_as = TYPES[entry.type].held_as
+    require_room(place, entry.nbytes)
+    if isinstance(held_as, DType):
+        file.seek(entry.start)
+        return _array(_read(file, name, entry.shape, held_as.storage), held_as, place)
+    if not entry.nbytes:
+        return _array(np.empty(entry.shape, np.float32), float32, place)
+    format, packed = _packed(file, name, entry, held_as)
+    op = checks.describe((len(packed.codes), entry.shape[-1]), format, None, None, None)
+    contents = checks.Contents(op, packed)
+    if len(entry.shape) == 2:
+        return QuantizedLinear._on(device)._holding(contents)
+    require_room(place, float32.itemsize * math.prod(entry.shape))
+    return _array(contents.weight().reshape(entry.shape), float32, place)
+
+
+def _array(bits: NDArray, dtype: DType, place: Device) -> Array:
+    # Layers need the values on the host, even where they could not be read back.
+    return from_bits(bits, dtype, place, mirror=not place.backend.can_block())
+
+
+def _read(file: Any, name: str, shape: tuple[int, ...], dtype: Any) -> NDArray:
+    bits = ram.empty(shape, dtype)
+    if file.readinto(bits.reshape(-1).view(np.uint8)) != bits.nbytes:
+        raise FormatError(f"the file ended inside tensor {name!r}.")
+    return bits
+
+
+def _packed(file: Any, name: str, entry: Entry, format: BlockFormat) -> tuple[BlockFormat, Packed]:
+    """Converts some rows at a time, so that the file's own blocks are never all in memory."""
+    kind, rows, width = TYPES[entry.type], math.prod(entry.shape[:-1]), entry.shape[-1]
+    assert kind.split is not None
+    packed = Packed.empty(format, rows, width)
+    file.seek(entry.start)
+    for part in packing.row_chunks(rows, width):
+        count = part.stop - part.start
+        blocks = _read(file, name, (count * width // kind.block_weights, kind.block_bytes), np.uint8)
+        with np.errstate(invalid="ignore"):
+            codes, scales, offsets = kind.split(blocks)
+        largest = np.max([np.abs(numbers).max() for numbers in (scales, offsets) if numbers is not None])
+        if not np.isfinite(largest):
+            raise FormatError(f"tensor {name!r} is damaged: one of its scales is {largest}.")
+        # In the K types a scale is a product, which may pass the range of its float16 factor.
+        if largest > np.finfo(format.scale_dtype.storage).max:
+            return _packed(file, name, entry, format._replace(scale_dtype=float32))
+        offsets = None if offsets is None else offsets.reshape(count, -1)
+        packing.pack(format, codes.reshape(count, width), scales.reshape(count, -1), offsets, packed.rows(part))
+    return format, packed

@@ -1,0 +1,23 @@
+"""`load_gguf` on every device. tests/unit/test_gguf.py compares each type with the gguf package."""
+
+import numpy as np
+
+import linmat as lm
+
+from .checks import assert_exact, integers, product
+from .gguf_files import gguf_bytes, text
+
+
+def test_a_model_loads_packed_and_runs(device, rng, tmp_path):
+    # A block of Q4_1 is a scale, an offset, and 16 bytes whose low halves hold its first 16 codes.
+    codes, numbers = rng.integers(0, 16, (10, 32), np.uint8), integers(rng, 10, 2).astype(np.float16)
+    blocks = np.hstack([numbers.view(np.uint8), codes[:, :16] | codes[:, 16:] << 4])
+    weight, norm = (codes * np.float64(numbers[:, :1]) + numbers[:, 1:]).reshape(5, 64), integers(rng, 64)
+    tensors = [("weight", 3, (5, 64), blocks.tobytes()), ("norm", 0, (64,), norm.tobytes())]
+    (tmp_path / "model").write_bytes(gguf_bytes(tensors, [("general.name", 8, text("tiny"))]))
+
+    model = lm.load_gguf(tmp_path / "model", device=device)
+    assert (list(model), model.metadata) == (["weight", "norm"], {"general.name": "tiny"})
+    assert (model["weight"].device, model["norm"].device, model["weight"].nbytes) == (device, device, blocks.nbytes)
+    assert_exact(model["weight"](model["norm"]), product(norm, weight.T))
+    assert_exact(lm.Embedding.from_linear(model["weight"])([4, 0]), weight[[4, 0]])
