@@ -9,5 +9,7 @@
 #include "product_stream.h"
 #include "product_tiled.h"
 #if REAL_BYTES == 4
-#include "quantized.h"
+#include "quantize.h"
+#include "quantized_dot.h"
+#include "quantized_tiled.h"
 #endif

@@ -39,12 +39,28 @@ typedef struct {
     Operand a, b, c, residual, out;
 } Product;
 
-// A product whose b is packed codes, with `scales` for each column and group. With `a_scales`, a is codes too.
+enum { NO_SHIFT, ZEROS, OFFSETS };
+enum { MAX_LEVELS = 64 };
+
+// A BlockFormat of linmat/core/formats.py.
+typedef struct {
+    isize bits, low_bits, group, shift, has_table;
+    int8_t levels[MAX_LEVELS];
+} Format;
+
+// A product whose b is packed: `codes`, `high_codes` and `scales` have a row for each of its columns, and words count
+// as float32. With `a_scales`, a is codes too.
 typedef struct {
     Product product;
-    isize bits, group;
-    Operand scales, a_scales;
+    Format format;
+    Operand codes, high_codes, scales, a_scales;
 } QuantizedProduct;
+
+// `codes` and `scales` from the m × k floats of x. Words of codes count as float32.
+typedef struct {
+    isize m, k, group, largest;
+    Operand x, codes, scales;
+} Rounding;
 
 // out = after ⊙ scale · H · (before ⊙ x), for each row of length n.
 typedef struct {

@@ -31,6 +31,9 @@ PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}
 MOST_TABLE_BITS = 6
 """A table of 256 int8 levels could only be the even grid."""
 
+SHIFTS = (None, "zeros", "offsets")
+"""In the order of the kernels' own lists."""
+
 
 class BlockFormat(NamedTuple):
     """Each `group_size` inputs of a row share a scale, and the weight is one of these:
@@ -73,12 +76,6 @@ class BlockFormat(NamedTuple):
     @property
     def numbers_per_group(self) -> int:
         return 1 if self.shift is None else 2
-
-    @property
-    def has_kernels(self) -> bool:
-        """Whether the compiled kernels decode it."""
-        whole_units = (self.group_size or UNIT) % UNIT == 0
-        return self.signed and self.bits in (4, 8) and self.scale_dtype is float32 and whole_units
 
     def group(self, width: int) -> int:
         """The codes to a scale in a row of `width`, padding included."""

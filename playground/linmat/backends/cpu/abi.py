@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from ctypes import Structure, c_double, c_ssize_t
+from ctypes import Structure, c_double, c_int8, c_ssize_t
 from typing import Any, NamedTuple
 
 from ...core.dtypes import DType, bfloat16, float16, float32, float64
+from ...core.formats import MOST_TABLE_BITS, SHIFTS
 from ...core.view import Shape, View
-from ...plan.specs import ACTIVATIONS, Gemm, Hadamard, QuantizedGemm
+from ...plan.specs import ACTIVATIONS, Gemm, Hadamard, Quantize, QuantizedGemm
 from .activations import erfc_series
 
 MAX_BATCH_AXES = 6
@@ -60,8 +61,16 @@ class _Product(Structure):
     )
 
 
+class _Format(Structure):
+    _fields_ = (*_fields(c_ssize_t, "bits low_bits group shift has_table"), ("levels", c_int8 * (1 << MOST_TABLE_BITS)))
+
+
 class _QuantizedProduct(Structure):
-    _fields_ = (("product", _Product), *_fields(c_ssize_t, "bits group"), *_fields(_Operand, "scales a_scales"))
+    _fields_ = (("product", _Product), ("format", _Format), *_fields(_Operand, "codes high_codes scales a_scales"))
+
+
+class _Rounding(Structure):
+    _fields_ = (*_fields(c_ssize_t, "m k group largest"), *_fields(_Operand, "x codes scales"))
 
 
 class _Transform(Structure):
@@ -93,8 +102,20 @@ def product(spec: Gemm, wide: DType) -> Structure:
 
 
 def quantized_product(outline: Gemm, spec: QuantizedGemm) -> Structure:
-    scales = map(_operand, (spec.scales, spec.x_scales))
-    return _QuantizedProduct(product(outline, float32), spec.format.bits, spec.group, *scales)
+    bits, _, _, levels, shift = spec.format
+    format = _Format(bits, spec.format.low_bits, spec.group, SHIFTS.index(shift), levels is not None, levels or ())
+    rows = (view and _dense_floats(view) for view in (spec.codes, spec.high_codes, spec.scales))
+    return _QuantizedProduct(product(outline, float32), format, *map(_operand, (*rows, spec.x_scales)))
+
+
+def rounding(spec: Quantize) -> Structure:
+    operands = map(_operand, (spec.x, _dense_floats(spec.codes), spec.scales))
+    return _Rounding(*spec.x.shape, spec.group, spec.largest, *operands)
+
+
+def _dense_floats(view: View) -> View:
+    """Kernels walk packed rows end to end, so an axis of length 1 needs its dense stride too."""
+    return View.dense(float16 if view.dtype is float16 else float32, view.shape, view.slot)._replace(offset=view.offset)
 
 
 def transform(spec: Hadamard) -> Structure:

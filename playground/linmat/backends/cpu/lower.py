@@ -15,7 +15,7 @@ from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
 from ...core.view import View
 from ...plan import hadamard, products
-from ...plan.specs import Gemm, Hadamard, QuantizedGemm, Scratch, Spec
+from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Scratch, Spec
 from ..protocol import Launch
 from . import abi, lower_quantized, threads
 from .frozen import Frozen, Panels
@@ -52,9 +52,11 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Launch:
         return _product(spec, wide, target)
     if isinstance(spec, Hadamard) and (wide := _precision(hadamard.views_of(spec).values())):
         return _transform(spec, wide, target, scratch)
-    if isinstance(spec, QuantizedGemm) and spec.x.shape[-1] and spec.format.has_kernels:
+    if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
         kernel = lower_quantized.kernel_for(spec, target.forced)
         return _launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))
+    if isinstance(spec, Quantize):
+        return _launch(target.kernels, "quantize", float32, lower_quantized.rounding_of(spec))
     return in_numpy(spec, scratch)
 
 

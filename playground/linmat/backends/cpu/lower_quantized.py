@@ -8,7 +8,7 @@ from ctypes import Structure
 from ...core.dtypes import float32
 from ...core.errors import OutOfMemoryError
 from ...core.view import View
-from ...plan.specs import Gemm, QuantizedGemm
+from ...plan.specs import Gemm, Quantize, QuantizedGemm
 from . import abi
 
 # Up to this many rows of floats, decoding the weights in registers beats unpacking panels of them.
@@ -25,15 +25,24 @@ def kernel_for(spec: QuantizedGemm, forced: str | None) -> str:
     return "quantized_dot" if spec.out.shape[0] <= _DOT_ROWS else "quantized_tiled"
 
 
+def _require_short(width: int) -> None:
+    if width > _LONGEST_ROW:
+        raise OutOfMemoryError(
+            f"cpu: a quantised row of {width:,} is past the limit of {_LONGEST_ROW:,} that 32-bit indexing sets."
+        )
+
+
+def rounding_of(spec: Quantize) -> Structure:
+    _require_short(spec.x.shape[1])
+    return abi.rounding(spec)
+
+
 def plan_of(spec: QuantizedGemm) -> Structure:
-    """The kernels address words of codes as they do float32, and find their own way along a row of them."""
+    """The product's b has one address for a whole column, since the kernels find their own way along packed rows."""
     x, codes = spec.x, spec.codes
     if spec.x_scales is not None:
         x = x._replace(dtype=float32, shape=(x.shape[0], 4 * x.shape[1]))
-    if x.shape[1] > _LONGEST_ROW:
-        raise OutOfMemoryError(
-            f"cpu: a quantised row of {x.shape[1]:,} is past the limit of {_LONGEST_ROW:,} that 32-bit indexing sets."
-        )
+    _require_short(x.shape[1])
     columns = View(float32, (x.shape[1], codes.shape[0]), (0, codes.shape[1]), codes.offset, codes.slot)
     bias, residual = (view and _batched(view) for view in (spec.bias, spec.residual))
     product = Gemm(_batched(x), _batched(columns), _batched(spec.out), bias, residual, activation=spec.activation)

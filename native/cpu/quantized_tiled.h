@@ -1,0 +1,91 @@
+// Many rows of floats times packed weights: the tiled product, on panels that are decoded once for a block of rows.
+#pragma once
+
+#include "decoder.h"
+#include "product_tiled.h"
+
+typedef struct {
+    // The blocks point at this, which leads back to the rest.
+    QuantizedProduct plan;
+    Table table;
+    Matrix low, high, numbers;
+} Unpacker;
+
+// A panel's share of a weight, turned so that each of its columns has a lane. Each has room for one spare vector.
+typedef struct {
+    real low[(TILE_DEPTH / 4 + LANES) * TILE_COLS], high[(TILE_DEPTH / 16 + LANES) * TILE_COLS];
+    real numbers[(2 * TILE_DEPTH / SMALLEST_GROUP + LANES) * TILE_COLS];
+} Turned;
+
+// Turns `count` elements, from `first` on, of the weight's rows `col` and up. Also fetches the next panel's.
+INLINE void turn(real *to, Matrix rows, isize all_rows, isize first, isize count, isize col, isize cols) {
+    Matrix part = from(rows, col, first);
+    for (isize j = TILE_COLS; j < 2 * TILE_COLS; j++) {
+        uintptr_t start = (uintptr_t)part.data + j * part.row_step, end = start + count * part.col_step;
+        for (uintptr_t line = start & -CACHE_LINE; line < end; line += CACHE_LINE) prefetch(line);
+    }
+    // Whole vectors turn many times faster, and may reach into the next rows if there are any.
+    isize whole = round_up(count, LANES), left = (all_rows - col - cols + 1) * rows.row_step - first * rows.col_step;
+    pack_panel(to, flipped(part), whole * rows.col_step <= left ? whole : count, cols);
+}
+
+INLINE void decode_lines(Kind kind, int shifted, const Unpacker *u, real *panel, const Turned *turned, isize k,
+                         isize depth) {
+    const Format *format = &u->plan.format;
+    const int per_word = 4 * fields_of(kind);
+    const real *numbers = turned->numbers;
+    for (isize top = 0, end = format->group - k % format->group; top < depth; top = end, end += format->group) {
+        NO_UNROLL for (int j = 0; j < TILE_COLS; j += LANES) {
+            vec scale = load(numbers + j), shift = {0};
+            if (shifted) shift = shift_for_levels(format, scale, load(numbers + TILE_COLS + j));
+            // With a branch in their place, zero points and offsets would each need a loop.
+            vec zero = format->shift == ZEROS ? shift : splat(0), offset = format->shift == ZEROS ? splat(0) : shift;
+            NO_UNROLL for (size_t line = top, last = min(end, depth); line < last; line += per_word) {
+                Codes codes = codes_across(kind, turned->low + j, turned->high + j, TILE_COLS, line / per_word);
+                real *to = panel + line * TILE_COLS + j;
+                UNROLL for (int index = 0; index < per_word; index++) {
+                    vec levels = real_levels(kind, &u->table, codes, index);
+                    store(to + index * TILE_COLS, shifted ? (levels + zero) * scale + offset : levels * scale);
+                }
+            }
+        }
+        numbers += (1 + shifted) * TILE_COLS;
+    }
+}
+
+// Writes whole words of lines.
+static void decode_panel(const Unpacker *u, real *panel, isize k, isize depth, isize col, isize cols) {
+    _Static_assert(TILE_DEPTH % UNIT == 0, "a panel starts on a whole unit");
+    const Format *format = &u->plan.format;
+    isize n = u->plan.product.n, units = ceil_div(depth, UNIT), per_group = format->shift ? 2 : 1;
+    isize first_group = k / format->group, groups = (k + depth - 1) / format->group - first_group + 1;
+    isize high_bits = format->bits - format->low_bits;
+    Turned turned;
+    turn(turned.low, u->low, n, k / UNIT * format->low_bits, units * format->low_bits, col, cols);
+    if (high_bits) turn(turned.high, u->high, n, k / UNIT * high_bits, units * high_bits, col, cols);
+    turn(turned.numbers, u->numbers, n, first_group * per_group, groups * per_group, col, cols);
+    if (format->shift) WITH_KIND(*format, decode_lines(KIND, 1, u, panel, &turned, k, depth))
+    else WITH_KIND(*format, decode_lines(KIND, 0, u, panel, &turned, k, depth))
+}
+
+NO_INLINE void decode_ragged_panel(const Unpacker *u, real *panel, isize k, isize depth, isize col, isize cols) {
+    real whole[TILE_DEPTH * TILE_COLS];
+    decode_panel(u, whole, k, depth, col, cols);
+    __builtin_memcpy(panel, whole, depth * TILE_COLS * sizeof(real));
+}
+
+static void unpack_panel(const Blocks *all, real *panel, isize k, isize depth, isize col, isize cols) {
+    (depth % SMALLEST_GROUP ? decode_ragged_panel : decode_panel)((const Unpacker *)all->plan, panel, k, depth, col, cols);
+}
+
+EXPORT int KERNEL(quantized_tiled)(const QuantizedProduct *plan, Buffers buffers) {
+    const Batch *batch = &plan->product.batch;
+    Unpacker unpacker = {
+        *plan,
+        table_of(&plan->format),
+        matrix_of(&plan->codes, batch, 0, buffers),
+        matrix_of(&plan->high_codes, batch, 0, buffers),
+        matrix_of(&plan->scales, batch, 0, buffers),
+    };
+    return run_tiled(&unpacker.plan.product, buffers, NULL, unpack_panel);
+}
