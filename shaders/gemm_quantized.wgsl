@@ -1,12 +1,14 @@
-// The product with packed weights of BITS bits. A workgroup does ROWS rows of x and THREADS / 8 columns: 32 lanes share out
-// the units of 32 depths, and each thread has four columns. x passes through workgroup memory, UNROLL units a lane
-// at a time. With "x_scales" it holds int8 codes, and INTEGER_DOT says whether the device multiplies those itself.
+// Few rows times a packed weight. A workgroup does ROWS rows of x and THREADS / 8 columns: 32 lanes share out the units
+// of 32 depths, and each thread has four columns. x passes through workgroup memory, UNROLL units a lane at a time.
+// With "x_scales" it holds int8 codes, and INTEGER_DOT says whether the device multiplies those itself.
+//
+// PIECES  1 if a unit lies within one group, else 2. A group has p.pieces_per_group of them
 #include "common.wgsl"
 #include "epilogue.wgsl"
+#include "decoder.wgsl"
 #let INTEGERS = "x_scales" in OPERANDS
-// The vec4s that a unit takes, in x and in the weights.
+// The vec4s that a unit takes in x.
 #let PARTS = 2 if INTEGERS else 8
-#let LOADS = BITS // 4
 #let UNITS = 32 * UNROLL
 
 // For each row, part-major, so that neighbouring lanes read neighbours. The lanes' sums meet here at the end.
@@ -37,16 +39,6 @@ fn dot_bytes(a: u32, b: u32) -> i32 {
   return dot(bitcast<vec4i>(vec4u(a) << up) >> vec4u(24u), bitcast<vec4i>(vec4u(b) << up) >> vec4u(24u));
 #end
 }
-#else
-// The codes that lie `shift` bits up each byte of a word. Set into the mantissa of 2^23, a code needs no conversion.
-// That number is a parameter, because an instruction can mask and set in at once only if one of the two is no literal.
-fn codes(word: u32, shift: u32) -> vec4f {
-  let biased = word ^ ${"0x88888888u" if BITS == 4 else "0x80808080u"};
-  let places = vec4u(1u, 256u, 1u, 256u) << vec4u(shift);
-  let set_in = (vec4u(biased, biased, biased >> 16u, biased >> 16u) & (places * ${(1 << BITS) - 1}u)) | vec4u(bitcast<u32>(p.two_to_23));
-  let down = select(vec4f(1.0, 0x1p-8f, 1.0, 0x1p-8f), vec4f(0x1p-4f, 0x1p-12f, 0x1p-4f, 0x1p-12f), shift == 4u);
-  return fma(bitcast<vec4f>(set_in), down, -(down * 0x1p23f + ${1 << (BITS - 1)}.0));
-}
 #end
 
 @compute @workgroup_size(${THREADS})
@@ -55,6 +47,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
   let thread = invocation & ${THREADS - 1}u;
   let group = group_index(id);
   if (group >= p.groups) { return; }
+  prepare_decoder(thread);
   let at = locate(0u);
   let lane = thread % 32u;
   let row = (group % p.tiles_down) * ${ROWS}u;
@@ -68,13 +61,17 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
   for (var start = 0u; start < p.units; start += ${UNITS}u) {
 #for u in range(UNROLL)
     let unit${u} = min(start + ${32 * u}u + lane, p.units - 1u);
-    let scale_at${u} = unit${u} / p.units_per_group;
-    let scales${u} = vec4u(at.scales + scale_at${u}) + cols * p.scales_row;
-    let scale${u} = bitcast<vec4f>(vec4u(${", ".join(f"scales_bits(scales{u}[{j}])" for j in range(4))}));
-#for j in range(4)
-#for load in range(LOADS)
-    let w${u}_${j}_${load} = codes_fetch(at.codes + cols[${j}] * p.codes_row + (unit${u} * ${LOADS}u + ${load}u) * 4u, 1u, 3u);
+#for piece in range(PIECES)
+#if PIECES == 1
+    let group${u}_0 = unit${u} / p.pieces_per_group;
+#else
+    // A row's padding may lie past its last group.
+    let group${u}_${piece} = min(2u * unit${u} + ${piece}u, (p.k - 1u) / 16u) / p.pieces_per_group;
 #end
+    let numbers${u}_${piece} = numbers_fetch(cols, group${u}_${piece});
+#end
+#for j in range(4)
+    let w${u}_${j} = unit_fetch(cols[${j}], unit${u});
 #end
 #end
 #let TURNS = range(0, ROWS * PARTS * UNITS, THREADS)
@@ -91,29 +88,29 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 #end
     workgroupBarrier();
 
-#for u in range(UNROLL)
+#for u, piece in [(u, piece) for u in range(UNROLL) for piece in range(PIECES)]
     if (start + ${32 * u}u + lane < p.units) {
 #for i in range(ROWS)
       var dots${i} = ${"vec4i(0)" if INTEGERS else "vec4f(0.0)"};
+      var x_sum${i} = ${"0i" if INTEGERS else "0.0f"};
 #end
-      // Four depths at a time: with 4-bit codes, the low halves of a word's bytes, and then the high ones.
-#for four in range(8)
+#for q in range(8 // PIECES * piece, 8 // PIECES * (piece + 1))
 #for i in range(ROWS)
-      let x${four}_${i} = staged[slot(${i}u, ${four // 4 if INTEGERS else four}u, ${32 * u}u + lane)];
+      let x${q}_${i} = staged[slot(${i}u, ${q // 4 if INTEGERS else q}u, ${32 * u}u + lane)];
+#if SHIFT and INTEGERS
+      x_sum${i} += dot_bytes(0x01010101u, x${q}_${i}[${q % 4}]);
+#elif SHIFT
+      x_sum${i} += dot(bitcast<vec4f>(x${q}_${i}), vec4f(1.0));
+#end
 #end
 #for j in range(4)
-#let word = f"w{u}_{j}_0[{four // 2}]" if BITS == 4 else f"w{u}_{j}_{four // 4}[{four % 4}]"
-#if INTEGERS
-      let c${four}_${j} = ${word if BITS == 8 else f"({word} << {0 if four % 2 else 4}u) & 0xf0f0f0f0u"};
-#else
-      let c${four}_${j} = codes(${word}, ${4 * (four % 2) if BITS == 4 else 0}u);
-#end
+      let c${q}_${j} = ${"level_bytes" if INTEGERS else "levels"}(${quad_of(f"w{u}_{j}", q)});
 #for i in range(ROWS)
 #if INTEGERS
-      dots${i}[${j}] += dot_bytes(c${four}_${j}, x${four}_${i}[${four % 4}]);
+      dots${i}[${j}] += dot_bytes(c${q}_${j}, x${q}_${i}[${q % 4}]);
 #else
 #for d in range(4)
-      dots${i}[${j}] = fma(c${four}_${j}[${d}], bitcast<f32>(x${four}_${i}[${d}]), dots${i}[${j}]);
+      dots${i}[${j}] = fma(c${q}_${j}[${d}], bitcast<f32>(x${q}_${i}[${d}]), dots${i}[${j}]);
 #end
 #end
 #end
@@ -121,11 +118,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 #end
 #for i in range(ROWS)
 #if INTEGERS
-      // A 4-bit code at the top of its byte counted 16 times.
-      let x_scale${i} = bitcast<f32>(x_scales_bits(at.x_scales + min(row + ${i}u, p.m - 1u) * p.x_scales_row + scale_at${u}));
-      sum${i} = fma(vec4f(dots${i} >> vec4u(${8 - BITS}u)) * x_scale${i}, scale${u}, sum${i});
+      let x_scale${i} = bitcast<f32>(x_scales_bits(at.x_scales + min(row + ${i}u, p.m - 1u) * p.x_scales_row + group${u}_0));
+      let of_levels${i} = vec4f(dots${i} >> vec4u(${LEVEL_SHIFT}u)) * x_scale${i};
+      sum${i} = add_group(sum${i}, numbers${u}_0, of_levels${i}, f32(x_sum${i}) * x_scale${i});
 #else
-      sum${i} = fma(dots${i}, scale${u}, sum${i});
+      sum${i} = add_group(sum${i}, numbers${u}_${piece}, dots${i}, x_sum${i});
 #end
 #end
     }

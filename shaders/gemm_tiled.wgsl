@@ -21,8 +21,16 @@
 #let VECTORS = dict(a=TM // 4, b=TN // 4)
 #let READS = [(x, i) for x in "ab" for i in range(VECTORS[x])]
 
+// In the place of b there may be a packed weight.
+#let PACKED = "codes" in OPERANDS
+#let BASES = dict(a="job.at.a", b="job.start" if PACKED else "job.at.b")
+
 #for name in "ab"
+#if PACKED and name == "b"
+#include "block_packed.wgsl"
+#else
 #include "block.wgsl"
+#end
 
 // Four depths of a slice. Each vec4 holds four neighbouring lines at one depth. WebGPU clamps every index that is not a
 // constant, which would take a sixth of the time, so the thread's place has an axis to itself and is clamped once.
@@ -55,6 +63,10 @@ fn ${name}_stash(stage: u32, block: vec2u, values: mat4x4f) {
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let group = group_index(id);
   if (group >= p.groups) { return; }
+#if PACKED and TABLE
+  prepare_decoder(thread);
+  workgroupBarrier();
+#end
   let job = job_of(group);
   let a_first = job.down * ${BM}u;
   let b_first = job.across * ${BN}u;
@@ -78,7 +90,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let ${x}${j} = ${x}_block_of(${x}${j}_job);
   let ${x}${j}_line = ${x}_first + ${x}${j}.x * 4u;
   if (${x}${j}_busy) {
-    ${REGISTERS[x, j]} = ${x}_fetch_edge(job.at.${x}, ${x}${j}_line, ragged + ${x}${j}.y * 4u, job.depth);
+    ${REGISTERS[x, j]} = ${x}_fetch_edge(${BASES[x]}, ${x}${j}_line, ragged + ${x}${j}.y * 4u, job.depth);
   }
 #end
 #for x, j in JOBS
@@ -103,7 +115,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let other = stage ^ ${STAGES - 1}u;
     if (k < ragged) {
 #for x, j in JOBS
-      if (${x}${j}_busy) { ${REGISTERS[x, j]} = ${x}_fetch_whole(job.at.${x}, ${x}${j}_line, k + ${x}${j}.y * 4u, 0u); }
+      if (${x}${j}_busy) { ${REGISTERS[x, j]} = ${x}_fetch_whole(${BASES[x]}, ${x}${j}_line, k + ${x}${j}.y * 4u, 0u); }
 #end
     }
 

@@ -6,7 +6,7 @@ using u32 = unsigned;
 
 // backends/cuda/kernel.py mirrors everything down to Params.
 enum DType { ABSENT, FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32 };
-enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH, ROLES };
+enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH, SEVENTH, ROLES };
 constexpr int AXES = 8;
 
 // Offsets and steps count elements. Axes are aligned to the right, so the last is always AXES - 1.

@@ -1,20 +1,12 @@
-// The product with packed weights of BITS bits. A block does ROWS rows of x and WARPS × WIDTH columns: the lanes of a
-// warp share out the units of 32 depths. x passes through shared memory, UNROLL units a lane at a time. With
-// INTEGERS it holds int8 codes. p.count is the number of units in a group.
+// Few rows times a packed weight. A block does ROWS rows of x and WARPS × WIDTH columns: the lanes of a warp share out
+// the units of 32 depths. x passes through shared memory, UNROLL units a lane at a time. With INTEGERS it holds int8
+// codes. PIECES is 1 if a unit lies within one group, else 2, and p.count is the number of pieces in a group.
+#include "decoder.cuh"
 #include "epilogue.cuh"
 
-constexpr int SCALES = FIFTH, X_SCALES = SIXTH;
+constexpr int X_SCALES = SIXTH;
 constexpr int THREADS = 32 * WARPS, UNITS = 32 * UNROLL;
-constexpr int PARTS = INTEGERS ? 2 : 8, LOADS = BITS / 4;  // The 16 bytes that a unit takes, in x and in the weights.
-
-// The code that lies `place` bits up a word whose codes are biased. Set into the mantissa of 2^23, it needs no
-// conversion, which would run at a quarter of the rate.
-INLINE float code_at(u32 biased, int place, u32 magic) {
-  const float down = 1.0f / (1 << place % 16);
-  const u32 half = place < 16 ? biased : biased >> 16;
-  return fmaf(__uint_as_float(half & ((1 << BITS) - 1) << place % 16 | magic), down, -(down * 8388608 + (1 << (BITS - 1))));
-}
-
+constexpr int PARTS = INTEGERS ? 2 : 8;  // The 16 bytes that a unit takes in x.
 constexpr int TURNS = (PARTS * UNITS + THREADS - 1) / THREADS;
 
 // This thread's share of one row of x, from part `first` on, with zeros past its end. All its loads go out together.
@@ -42,6 +34,28 @@ INLINE void fetch_x(const Params& p, const T* row, int first, uint4 (&parts)[TUR
   }
 }
 
+// One quad's share of a group's sums. `x` is the part that holds its inputs.
+#if INTEGERS
+using Sum = int;
+
+INLINE void add_products(Sum& sum, const Decoder<true>& decoder, const Unit& unit, int quad, const uint4& x) {
+  sum = __dp4a(int(decoder.level_bytes(unit, quad)), int((&x.x)[quad % 4]), sum);
+}
+
+INLINE void add_inputs(Sum& sum, int quad, const uint4& x) { sum = __dp4a(int(EACH_BYTE), int((&x.x)[quad % 4]), sum); }
+#else
+using Sum = float;
+
+INLINE void add_products(Sum& sum, const Decoder<false>& decoder, const Unit& unit, int quad, const uint4& x) {
+#pragma unroll
+  for (int index = 0; index < 4; index++) sum += decoder.level(unit, quad, index) * __uint_as_float((&x.x)[index]);
+}
+
+INLINE void add_inputs(Sum& sum, int quad, const uint4& x) {
+  sum += (__uint_as_float(x.x) + __uint_as_float(x.y)) + (__uint_as_float(x.z) + __uint_as_float(x.w));
+}
+#endif
+
 // A layer's weights never change, so their first loads need not wait for the kernel before.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_constant__ Params p) {
   // Part-major, so that neighbouring lanes read neighbours. The XOR spreads the threads that stage one unit.
@@ -49,29 +63,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
   const int lane = threadIdx.x % 32, units = (p.depth + 31) / 32, per_group = p.count;
   i64 tile = blockIdx.x;
   const i64 row = split(tile, (p.size[ROW] + ROWS - 1) / ROWS) * ROWS, col = (tile * WARPS + threadIdx.x / 32) * WIDTH;
-  // Held in a register, this lets one instruction both mask a code and set it in.
-  const u32 magic = 0x4b000000 + (per_group >> 31);
+  const Decoder<INTEGERS> decoder(u32(per_group) >> 31);
   // Columns past the edge repeat the last, and are never stored.
   const i64 first = min(col, p.size[COL] - 1);
-  const int last = min(p.size[COL] - 1 - first, i64(WIDTH)), groups = (units + per_group - 1) / per_group;
-  const uint4* codes = (const uint4*)((const u32*)p.data[B] + p.operand[B].offset) + first * units * LOADS;
-  const float* scales = (const float*)p.data[SCALES] + p.operand[SCALES].offset + first * groups;
+  const int last = min(p.size[COL] - 1 - first, i64(WIDTH));
+  const int pieces = PIECES == 1 ? units : (p.depth + 15) / 16, groups = (pieces + per_group - 1) / per_group;
+  const Lines lines(p, first, units, groups);
   float sum[ROWS][WIDTH] = {};
 
   for (int start = 0; start < units; start += UNITS) {
-    uint4 words[UNROLL][WIDTH][LOADS];
-    float scale[UNROLL][WIDTH];
-    int group[UNROLL];
+    Unit words[UNROLL][WIDTH];
+    Numbers numbers[UNROLL][PIECES][WIDTH];
+    u32 group[UNROLL][PIECES];
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
       const int unit = min(start + 32 * u + lane, units - 1);
-      group[u] = u32(unit) / u32(per_group);
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++) {
+        // A row's padding may lie past its last group.
+        const int index = PIECES == 1 ? unit : min(2 * unit + piece, pieces - 1);
+        group[u][piece] = u32(index) / u32(per_group);
+      }
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) {
         const u32 line = min(j, last);
+        words[u][j] = lines.unit(line * units + unit);
 #pragma unroll
-        for (int l = 0; l < LOADS; l++) words[u][j][l] = __ldcs(codes + ((line * units + unit) * LOADS + l));
-        scale[u][j] = __ldcs(scales + (line * groups + group[u]));
+        for (int piece = 0; piece < PIECES; piece++) numbers[u][piece][j] = lines.group(line * groups + group[u][piece]);
       }
     }
     if (start == 0) await_previous_kernel();
@@ -90,31 +108,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
     __syncthreads();
 
 #pragma unroll
-    for (int u = 0; u < UNROLL; u++) {
+    for (int turn = 0; turn < UNROLL * PIECES; turn++) {
+      const int u = turn / PIECES, piece = turn % PIECES;
       if (start + 32 * u + lane >= units) continue;
-      float dots[ROWS][WIDTH] = {};
-      int counts[ROWS][WIDTH] = {};
-      // Four depths at a time: with 4-bit codes, the low halves of a word's bytes, and then the high ones.
+      Sum dots[ROWS][WIDTH] = {}, x_sums[ROWS] = {};
 #pragma unroll
-      for (int four = 0; four < 8; four++) {
-        const int part = INTEGERS ? four / 4 : four, word_at = BITS == 4 ? four / 2 : four;
+      for (int step = 0; step < 8 / PIECES; step++) {
+        const int quad = 8 / PIECES * piece + step, part = INTEGERS ? quad / 4 : quad;
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-          const u32 word = (&words[u][j][word_at / 4].x)[word_at % 4];
+        for (int j = 0; j < WIDTH; j++)
 #pragma unroll
           for (int i = 0; i < ROWS; i++) {
             const uint4 x = staged[i][part][(32 * u + lane) ^ part];
-            if constexpr (INTEGERS) {
-              const u32 bytes = BITS == 8 ? word : (four % 2 ? word : word << 4) & 0xf0f0f0f0;
-              counts[i][j] = __dp4a(int(bytes), int((&x.x)[four % 4]), counts[i][j]);
-            } else {
-              const u32 biased = word ^ (BITS == 4 ? 0x88888888 : 0x80808080);
-#pragma unroll
-              for (int c = 0; c < 4; c++)
-                dots[i][j] += code_at(biased, 8 * c + (BITS == 4 ? four % 2 * 4 : 0), magic) * __uint_as_float((&x.x)[c]);
-            }
+            add_products(dots[i][j], decoder, words[u][j], quad, x);
+            if (SHIFT != NO_SHIFT && j == 0) add_inputs(x_sums[i], quad, x);
           }
-        }
       }
 #pragma unroll
       for (int i = 0; i < ROWS; i++)
@@ -122,10 +130,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
         for (int j = 0; j < WIDTH; j++) {
           if constexpr (INTEGERS) {
             const i64 at = p.operand[X_SCALES].offset + min(row + i, p.size[ROW] - 1) * p.operand[X_SCALES].step[ROW];
-            // A 4-bit code at the top of its byte counted 16 times.
-            dots[i][j] = (counts[i][j] >> (8 - BITS)) * ((const float*)p.data[X_SCALES])[at + group[u]];
+            const float x_scale = ((const float*)p.data[X_SCALES])[at + group[u][piece]];
+            sum[i][j] += numbers[u][piece][j].sum((int(dots[i][j]) >> LEVEL_SHIFT) * x_scale, x_sums[i] * x_scale);
+          } else {
+            sum[i][j] += numbers[u][piece][j].sum(dots[i][j], x_sums[i]);
           }
-          sum[i][j] += dots[i][j] * scale[u][j];
         }
     }
   }

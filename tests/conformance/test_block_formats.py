@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu.variants import Tile
 
 from .checks import assert_exact, assert_within, guarded, integers, normal, placed, product
 from .formats import COVERING, Format, random_layer, turned
+from .targets import retargeted
 
 
 def rounded_inputs(rng, rows, width, group_size):
@@ -40,6 +42,25 @@ def test_exact_with_rounded_inputs(device, rng, format, m):
         with guarded((m, n), "float32", device, gap=1) as out:
             layer(placed(x, "float32", device), residual=r, out=out)
             assert_exact(out, product(x, w.T) + b + r)
+
+
+SMALL_TILE, LARGE_TILE = Tile(32, 32, 16, 4, 4, unroll=False), Tile(128, 128, 8, 8, 8, unroll=False)
+
+
+@pytest.mark.parametrize(
+    ("format", "tile", "splits"),
+    [*((format, SMALL_TILE, 1) for format in COVERING), (COVERING[0], LARGE_TILE, 1), (COVERING[6], SMALL_TILE, 3)],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_tiles_load_through_the_decoder(shader_gpu, rng, format, tile, splits):
+    for m, k, n in [(2, 3, 1), (tile.bm + 1, 211, tile.bn + 3)]:
+        x, b, r = integers(rng, m, k), integers(rng, n), integers(rng, m, n)
+        layer, w = random_layer(rng, format, n, k, shader_gpu, bias=b, activation="relu")
+        with guarded((m, n), "float32", shader_gpu, gap=1) as out:
+            with retargeted(shader_gpu, tile, splits), lm.profile() as p:
+                layer(placed(x, "float32", shader_gpu), residual=r, out=out)
+            assert f"{tile.name}_quantized" in p.calls[0].kernel
+            assert_exact(out, np.maximum(product(x, w.T) + b, 0) + r)
 
 
 @pytest.mark.parametrize(("block", "dtype"), [(None, "float32"), (64, "float16"), (192, "float16")])

@@ -19,6 +19,7 @@ from linmat.core.view import View
 from linmat.plan.specs import Gemm, Hadamard, Scratch
 
 from .checks import assert_exact, guarded, integers, product, transform, walsh
+from .formats import Format, random_layer
 from .matrix_stand_in import matrices_on
 from .targets import retargeted
 
@@ -82,6 +83,16 @@ def quantised(device, rng):
     assert_exact(layer(x), product(x, weight.T))
 
 
+def packed_tiles(device, rng):
+    x, (layer, weight) = integers(rng, 300, 40), random_layer(rng, Format(5, "levels"), 204, 40, device)
+    assert_exact(layer(x), product(x, weight.T))
+
+
+def packed_rows(device, rng):
+    ids, (layer, table) = rng.integers(0, 2000, 900), random_layer(rng, Format(5, "levels"), 2000, 72, device)
+    assert_exact(lm.Embedding.from_linear(layer)(ids), table[ids])
+
+
 CASES = {
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
@@ -100,6 +111,8 @@ CASES = {
     "rows": (softmax, {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),
+    "gemm_tiled, packed": (packed_tiles, {"forced": TILE}),
+    "dequantize": (packed_rows, {}),
 }
 """The name of a shader file, and what must be forced for the work to reach it."""
 

@@ -11,11 +11,24 @@ import linmat as lm
 from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
-from linmat.core.dtypes import bfloat16, float16, float32, float64, int32
-from linmat.core.formats import BlockFormat
+from linmat.core.dtypes import as_dtype, bfloat16, float16, float32, float64, int32
+from linmat.core.formats import SHIFTS, BlockFormat
 from linmat.core.view import View
 from linmat.plan import bases
-from linmat.plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.specs import (
+    Dequantize,
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowOp,
+    Scratch,
+)
+
+from ..conformance.formats import COVERING
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -55,6 +68,14 @@ def specs():
         yield QuantizedGemm(
             dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), BlockFormat(bits, 32), 32, None, x_scales
         )
+    for index, (bits, meaning, group, scale_dtype) in enumerate(COVERING):
+        levels = tuple(range(-128, -128 + (1 << bits))) if meaning == "levels" else None
+        format = BlockFormat(bits, group, as_dtype(scale_dtype), levels, meaning if meaning in SHIFTS else None)
+        rounded = index % 2 and format.group(32) == 32
+        x, out = dense(int32 if rounded else float16, (1 + index % 3, 32)), dense(float32, (1 + index % 3, 4))
+        yield QuantizedGemm(x, words, scales, out, format, format.group(32), words, scales if rounded else None)
+        if index % 3 == 0:
+            yield Dequantize(words, scales, out, format, format.group(32), words)
     for (x, out), when in zip(itertools.permutations(NARROW, 2), itertools.cycle(("signs_before", "signs_after"))):
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 

@@ -14,6 +14,7 @@ complement. Unsigned codes on an even grid are therefore held less `middle`, whi
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from .dtypes import DType, float32
@@ -77,6 +78,12 @@ class BlockFormat(NamedTuple):
     def numbers_per_group(self) -> int:
         return 1 if self.shift is None else 2
 
+    @property
+    def level_words(self) -> tuple[int, ...]:
+        """The table, if there is one, as int32 words of four bytes."""
+        count = len(self.levels or ())
+        return struct.unpack(f"<{count // 4}i", struct.pack(f"{count}b", *self.levels or ()))
+
     def group(self, width: int) -> int:
         """The codes to a scale in a row of `width`, padding included."""
         whole = padded(width)
@@ -88,3 +95,8 @@ class BlockFormat(NamedTuple):
 
 def padded(width: int) -> int:
     return ceil_div(width, UNIT) * UNIT
+
+
+def piece_of(group: int) -> int:
+    """The most codes of a unit that are sure to share a scale."""
+    return SMALLEST_GROUP if group % UNIT else UNIT

@@ -14,7 +14,7 @@ from ...core.view import View
 
 # These mirror native/cuda/common.cuh and the enums beside it.
 AXES = 8
-ROLES = 7
+ROLES = 8
 DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4, "int32": 5}
 CODES = (None, "relu", "gelu", "gelu_tanh", "silu", "copy", "negative", "add", "subtract", "multiply", "divide")
 

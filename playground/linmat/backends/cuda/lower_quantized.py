@@ -1,13 +1,13 @@
-"""`Quantize` and `QuantizedGemm` specs as kernels."""
+"""`Quantize`, `QuantizedGemm` and `Dequantize` specs as kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core.errors import DeviceError, OutOfMemoryError
-from ...core.formats import UNIT
+from ...core.errors import OutOfMemoryError
+from ...core.formats import UNIT, BlockFormat, piece_of
 from ...core.view import ceil_div
-from ...plan.specs import Quantize, QuantizedGemm
+from ...plan.specs import Dequantize, Quantize, QuantizedGemm
 from . import tuning
 from .kernel import CODES, Kernel, Source
 from .lower_elementwise import THREADS
@@ -31,23 +31,42 @@ def quantize(spec: Quantize) -> Iterator[Kernel]:
     yield Kernel("quantize", source, [spec.codes, spec.x, spec.scales], blocks, THREADS, scalars)
 
 
+def _decoder(format: BlockFormat) -> dict[str, object]:
+    """What decoder.cuh is told."""
+    return {
+        "LOW_BITS": format.low_bits,
+        "HIGH_BITS": format.high_bits,
+        "HAS_TABLE": int(format.levels is not None),
+        "LEVELS": ", ".join(f"{word % (1 << 32):#x}u" for word in format.level_words or (0,)),
+        "SHIFT": (format.shift or "no_shift").upper(),
+        "SCALE_TYPE": format.scale_dtype,
+    }
+
+
+def dequantize(spec: Dequantize) -> Iterator[Kernel]:
+    rows, width = spec.out.shape
+    _require_short(width)
+    count, source = rows * ceil_div(width, UNIT), Source.of("dequantize.cu", **_decoder(spec.format), THREADS=THREADS)
+    roles = [spec.out, None, spec.codes, None, None, spec.scales, None, spec.high_codes]
+    yield Kernel("dequantize", source, roles, ceil_div(count, THREADS), THREADS, {"count": count, "depth": spec.group})
+
+
 def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
-    if not spec.format.has_kernels:
-        raise DeviceError(f'cuda has no kernel for {spec.format}. Use device="cpu".')
-    m, n = spec.out.shape
+    (m, n), piece = spec.out.shape, piece_of(spec.group)
     variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format.bits)
     source = Source.of(
         "gemm_quantized.cu",
-        BITS=spec.format.bits,
+        **_decoder(spec.format),
+        PIECES=UNIT // piece,
         INTEGERS=int(spec.x_scales is not None),
         X_TYPE="u32" if spec.x_scales else spec.x.dtype,
         **{field.upper(): value for field, value in variant._asdict().items()},
     )
-    roles = [spec.out, spec.x, spec.codes, spec.bias, spec.residual, spec.scales, spec.x_scales]
+    roles = [spec.out, spec.x, spec.codes, spec.bias, spec.residual, spec.scales, spec.x_scales, spec.high_codes]
     depth = spec.x.shape[1] * (4 if spec.x_scales else 1)
     _require_short(depth)
     scalars = {
-        "count": spec.group // UNIT,
+        "count": spec.group // piece,
         "depth": depth,
         "alpha": 1.0,
         "beta": 1.0,

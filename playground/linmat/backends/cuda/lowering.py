@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from ...plan.specs import (
+    Dequantize,
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowOp,
+    Scratch,
+    Spec,
+)
 from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
 from .blas_plan import BlasCall
 from .kernel import Kernel
@@ -17,6 +29,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
             return lower_gemm.gemm(spec, target, scratch)
         case Quantize():
             return lower_quantized.quantize(spec)
+        case Dequantize():
+            return lower_quantized.dequantize(spec)
         case QuantizedGemm():
             return lower_quantized.product(spec, target)
         case Hadamard() if spec.base is not None:

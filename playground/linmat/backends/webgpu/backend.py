@@ -13,7 +13,19 @@ import numpy as np
 
 from ...core.dtypes import NDArray
 from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
-from ...plan.specs import Elementwise, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch, Spec
+from ...plan.specs import (
+    Dequantize,
+    Elementwise,
+    Gather,
+    Gemm,
+    Hadamard,
+    Quantize,
+    QuantizedGemm,
+    Reorder,
+    RowOp,
+    Scratch,
+    Spec,
+)
 from ..protocol import Launch, Steps, Timer, Tuned
 from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows, pacing, winners
 from .driver import Batch, CompileError, Driver, Handle, Notes
@@ -40,6 +52,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_gemm.gemm(spec, target, scratch)
         case Quantize():
             return lower_quantized.quantize(spec, target, scratch)
+        case Dequantize():
+            return lower_quantized.dequantize(spec, target, scratch)
         case QuantizedGemm():
             return lower_quantized.product(spec, target, scratch)
         case Hadamard() if spec.base is not None:

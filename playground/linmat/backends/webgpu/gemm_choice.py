@@ -34,13 +34,17 @@ def choose(spec: Gemm, target: Target) -> tuple[Gemm, Product]:
         return spec, _for_few_rows(spec, target, halves)
     if abs(spec.out.strides[-2]) < abs(spec.out.strides[-1]):
         spec = transposed(spec)
+    return spec, for_many_rows(spec, target, halves)
+
+
+def for_many_rows(spec: Gemm, target: Target, halves: bool) -> Product:
     large: Product = target.tuning.large
     medium: Product = target.tuning.medium
     if halves and target.offers(tuning.MEDIUM_MATRICES):
         large, medium = target.tuning.large_matrices, tuning.MEDIUM_MATRICES
     if target.offers(large) and _fill(large, spec, target) >= 0.85 * _used(medium, spec):
-        return spec, large
-    return spec, medium if target.offers(medium) else tuning.PORTABLE.medium
+        return large
+    return medium if target.offers(medium) else tuning.PORTABLE.medium
 
 
 def _for_few_rows(spec: Gemm, target: Target, halves: bool) -> Product:
