@@ -91,9 +91,10 @@ struct Decoder {
     if constexpr (HAS_TABLE) {
       __shared__ u32 entries[1 << BITS];
       constexpr u32 words[] = {LEVELS};
+      // With a condition in the place of this mask, the compiler would index a copy of the words in local memory.
       u32 word = 0;
 #pragma unroll
-      for (int i = 0; i < int(sizeof(words) / 4); i++) word = threadIdx.x / 4 == i ? words[i] : word;
+      for (int i = 0; i < int(sizeof(words) / 4); i++) word |= words[i] & -u32(threadIdx.x / 4 == i);
       const int level = int(word << (24 - threadIdx.x % 4 * 8)) >> 24;
       if (threadIdx.x < 1 << BITS) entries[threadIdx.x] = AS_BYTES ? u32(level) & 255 : __float_as_uint(float(level));
       table = entries;

@@ -53,7 +53,7 @@ def dequantize(spec: Dequantize) -> Iterator[Kernel]:
 
 def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
     (m, n), piece = spec.out.shape, piece_of(spec.group)
-    variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format.bits)
+    variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format, UNIT // piece)
     source = Source.of(
         "gemm_quantized.cu",
         **_decoder(spec.format),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from ...core.dtypes import DType
+from ...core.formats import BlockFormat
 
 
 class Matvec(NamedTuple):
@@ -128,5 +129,7 @@ def mixed(order: int, dtype: DType) -> Mixed:
     return Mixed(128, 4, prefetch=2) if order <= 20 else Mixed(128, 5)
 
 
-def packed(rows: int, bits: int) -> Packed:
-    return Packed(1, 4, 4, 2 if bits == 4 else 1, 5) if rows == 1 else Packed(4, 4, 4, 1, 3)
+def packed(rows: int, format: BlockFormat, pieces: int) -> Packed:
+    """A lone row takes two units at a time where their words and numbers fit in the registers."""
+    light = format.bits <= 4 and format.shift is None and pieces == 1
+    return Packed(1, 4, 4, 2 if light else 1, 5) if rows == 1 else Packed(4, 4, 4, 1, 3)
