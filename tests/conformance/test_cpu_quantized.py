@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.engine.prepared import prepare
+from linmat.engine import plan_cache
 
 from .checks import assert_exact, guarded, integers, normal, product
+from .formats import EVERY_KIND, random_layer
 from .targets import CPUS, SELECTED, open_target
+from .test_block_formats import rounded_inputs
 from .test_quantized import on_the_grid
 
 WAYS = [("dot", None), ("dot", 8), ("tiled", None)]
@@ -16,7 +18,7 @@ WAYS = [("dot", None), ("dot", 8), ("tiled", None)]
 @pytest.fixture(params=[name for name in CPUS if name in SELECTED])
 def cpu(request):
     yield open_target(request.param)
-    prepare.cache_clear()
+    plan_cache.clear()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -44,12 +46,33 @@ def test_exact_on_integers(cpu, rng, monkeypatch, bits, kernel, activation_bits,
     layer = lm.QuantizedLinear.from_weights(w, b, activation="relu", device=cpu, **options)
     target = cpu.backend.target
     monkeypatch.setattr(cpu.backend, "target", target and target._replace(forced=kernel))
-    prepare.cache_clear()
+    plan_cache.clear()
     with guarded((m, n), "float32", cpu, gap=1) as out:
         with lm.profile() as p:
             layer(np.asfortranarray(x), residual=r, out=out)
         assert target is None or p.calls[0].kernel.endswith(f"{target.kernels.name}_quantized_{kernel}")
         assert_exact(out, np.maximum(product(x, w.T) + b, 0) + r)
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND, ids=str)
+def test_every_kind_of_format_at_every_kind_of_group(cpu, rng, kind):
+    """7 rows take each height of the dot kernel's tiles, and 13 go to the tiled kernel."""
+    for group_size, k in [(16, 40), (32, 256), (48, 300), (64, 384), (128, 384), (256, 520), (None, 77)]:
+        format = kind._replace(group_size=group_size, scale_dtype="float32" if k == 384 else "float16")
+        layer, w = random_layer(rng, format, 19, k, cpu)
+        for x in (integers(rng, 7, k), integers(rng, 13, k)):
+            assert_exact(layer(x), product(x, w.T))
+        if (group_size or 32) % 32 == 0:
+            layer, w = random_layer(rng, format, 19, k, cpu, activation_bits=8)
+            x = rounded_inputs(rng, 7, k, group_size)
+            assert_exact(layer(x), product(x, w.T))
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_largest_codes_and_inputs_do_not_saturate(cpu, bits):
+    codes, x = np.full((2, 256), (1 << bits) - 1), np.float32([[127] * 256, [-127] * 256])
+    layer = lm.QuantizedLinear.from_codes(codes, np.ones((2, 2)), bits=bits, zeros=0, activation_bits=8, device=cpu)
+    assert_exact(layer(x), product(x, codes.T))
 
 
 def test_a_long_row_does_not_overflow_its_integer_sums(cpu):

@@ -12,12 +12,12 @@ from .formats import COVERING, Format, random_layer, turned
 
 
 @pytest.mark.parametrize("format", COVERING, ids=str)
-def test_rows_of_every_format_are_exact(device, rng, format):
+def test_rows_of_every_format_are_exact(shader_device, rng, format):
     for width in (7, 101, 1059):
-        layer, table = random_layer(rng, format, 19, width, device)
+        layer, table = random_layer(rng, format, 19, width, shader_device)
         ids = rng.integers(0, 19, (3, 5))
-        with guarded((3, 5, width), "float32", device, gap=1) as out:
-            lm.Embedding.from_linear(layer)(lm.asarray(ids, "int32", device), out=out)
+        with guarded((3, 5, width), "float32", shader_device, gap=1) as out:
+            lm.Embedding.from_linear(layer)(lm.asarray(ids, "int32", shader_device), out=out)
             assert_exact(out, table[ids])
 
 

@@ -13,9 +13,10 @@ import numpy as np
 from ..core import ram, shallow_json
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, FormatError
+from ..engine.array import from_bits
 from ..engine.device import DeviceLike, best, chosen, resolve
+from ..engine.memory import require_room
 from ..engine.saving import FLOATS, INTEGERS, MAX_HEADER, METADATA
-from ..ops.creation import from_bits, require_room
 
 _STORAGE = {**{code: dtype.storage for code, dtype in FLOATS.items()}, **INTEGERS}
 

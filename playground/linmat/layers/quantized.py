@@ -9,7 +9,7 @@ from ..core import options
 from ..core.dtypes import NDArray, as_dtype, float32
 from ..core.errors import ArgumentError
 from ..core.packing import Packed
-from ..engine import gpu_tensors
+from ..engine import gpu_tensors, hooks
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, DeviceLike
@@ -131,7 +131,7 @@ class QuantizedLinear(Layer):
         """Takes over the arrays of `contents`."""
         self._op, (codes, high_codes, scales), bias, factors = contents
         self._parameters = [
-            None if bits is None else Parameter(bits, as_dtype(bits.dtype, ids=True), self._device)
+            None if bits is None else Parameter(bits, as_dtype(bits.dtype, exact=True), self._device)
             for bits in (codes, scales, bias, factors, high_codes)
         ]
         return self
@@ -195,9 +195,7 @@ class QuantizedLinear(Layer):
         self._holding(contents)
 
     def _repr_html_(self) -> str:
-        from ..display import objects
-
-        return objects.quantized(self)
+        return hooks.html("quantized", self)
 
     def __repr__(self) -> str:
         return (

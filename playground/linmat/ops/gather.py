@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import options
 from ..core.dtypes import int32
-from ..engine import array, host, recording
+from ..engine import host
 from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..engine.profiling import Report
@@ -53,11 +53,8 @@ def look_up(
     """Runs an operation whose second operand is ids into a table of so many `rows`."""
     table, ids, *others = operands
     checked = row_ids.operand(ids, f"{op.name}: ids")
-    record = recording.current()
     if rows is not None:
         row_ids.check_range(checked, rows, op.name)
-        if record and isinstance(checked, array.Array):
-            record.guards.append(lambda: row_ids.check_range(checked, rows, op.name))
     if not host.is_torch(ids):
         return call(op, (table, checked, *others), out, out_dtype, device, like, report)
     # The ids went through the host to be checked, but they still decide the kind and place of the result.

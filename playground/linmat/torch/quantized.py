@@ -15,11 +15,9 @@ from ..core.errors import ArgumentError, LinmatError, ShapeError
 from ..core.formats import BlockFormat
 from ..core.packing import Packed
 from ..core.view import View
-from ..engine import gpu_tensors
+from ..engine import gpu_tensors, memory
 from ..engine.array import Array
 from ..engine.call import call
-from ..engine.device import resolve
-from ..engine.storage import Storage
 from ..layers import quantized as layers
 from ..layers import quantized_state
 from ..layers.codes import Contents
@@ -222,7 +220,7 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
     held = _Arguments(*arguments)
     result = _empty(x, held.codes)
     given, *floats, out = map(operators.operand, (x, held.scales, held.bias, held.factors, result))
-    with gpu_tensors._beside([x]) if x.is_cuda else nullcontext():
+    with gpu_tensors.beside([x]) if x.is_cuda else nullcontext():
         high_codes = None if held.high_codes is None else _shared_codes(held.high_codes)
         call(held.op(), (given, _shared_codes(held.codes), *floats, high_codes, None), out)
     return result
@@ -231,10 +229,9 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
 def _shared_codes(codes: Tensor) -> Array:
     """An int32 `Array` over the tensor. As a plain operand, its integers would be converted to floats."""
     if codes.is_cuda:
-        floats = gpu_tensors._shared(codes.view(torch.float32))
-        return Array(floats._storage, floats._view._replace(dtype=int32))
-    cpu, words = resolve("cpu"), codes.contiguous().numpy()
-    return Array(Storage(cpu, cpu.backend, words, words.nbytes), View.dense(int32, words.shape))
+        return gpu_tensors.shared(codes)
+    words = codes.contiguous().numpy()
+    return memory.borrowed(words, words.nbytes, View.dense(int32, words.shape))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

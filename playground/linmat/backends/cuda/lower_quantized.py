@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core.errors import OutOfMemoryError
-from ...core.formats import UNIT, BlockFormat, piece_of
+from ...core.formats import UNIT, piece_of
 from ...core.view import ceil_div
 from ...plan.specs import Dequantize, Quantize, QuantizedGemm
 from . import tuning
-from .kernel import CODES, Kernel, Source
+from .expressions import activation
+from .kernel import ROLES, Kernel, Source
 from .lower_elementwise import THREADS
 from .tuning import Packed, Target
 
 # The kernels count along a row in 32 bits, and look ahead of where they are.
 _LONGEST_ROW = 1 << 30
+# The high plane is one more operand than other kernels have.
+_ROLES = ROLES + 1
 
 
 def _require_short(depth: int) -> None:
@@ -31,22 +34,23 @@ def quantize(spec: Quantize) -> Iterator[Kernel]:
     yield Kernel("quantize", source, [spec.codes, spec.x, spec.scales], blocks, THREADS, scalars)
 
 
-def _decoder(format: BlockFormat) -> dict[str, object]:
+def _decoder(spec: QuantizedGemm | Dequantize) -> dict[str, object]:
     """What decoder.cuh is told."""
+    format = spec.format
     return {
         "LOW_BITS": format.low_bits,
         "HIGH_BITS": format.high_bits,
         "HAS_TABLE": int(format.levels is not None),
         "LEVELS": ", ".join(f"{word % (1 << 32):#x}u" for word in format.level_words or (0,)),
         "SHIFT": (format.shift or "no_shift").upper(),
-        "SCALE_TYPE": format.scale_dtype,
+        "SCALE_TYPE": spec.scales.dtype,
     }
 
 
 def dequantize(spec: Dequantize) -> Iterator[Kernel]:
     rows, width = spec.out.shape
     _require_short(width)
-    count, source = rows * ceil_div(width, UNIT), Source.of("dequantize.cu", **_decoder(spec.format), THREADS=THREADS)
+    count, source = rows * ceil_div(width, UNIT), Source.of("dequantize.cu", _ROLES, **_decoder(spec), THREADS=THREADS)
     roles = [spec.out, None, spec.codes, None, None, spec.scales, None, spec.high_codes]
     yield Kernel("dequantize", source, roles, ceil_div(count, THREADS), THREADS, {"count": count, "depth": spec.group})
 
@@ -56,7 +60,9 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
     variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format, UNIT // piece)
     source = Source.of(
         "gemm_quantized.cu",
-        **_decoder(spec.format),
+        _ROLES,
+        **_decoder(spec),
+        **activation(spec.activation),
         PIECES=UNIT // piece,
         INTEGERS=int(spec.x_scales is not None),
         X_TYPE="u32" if spec.x_scales else spec.x.dtype,
@@ -70,7 +76,6 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
         "depth": depth,
         "alpha": 1.0,
         "beta": 1.0,
-        "code": CODES.index(spec.activation),
     }
     blocks = ceil_div(m, variant.rows) * ceil_div(n, variant.warps * variant.width)
     yield Kernel(
