@@ -137,6 +137,16 @@ INLINE bytes level_bytes(Kind kind, const Table *table, Codes stored, int field)
 #endif
 }
 
+#ifdef __wasm__
+// The level of code `index` of each lane's word. Shifts take no constants, for which V8 has no registers to spare.
+INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
+    const int field = index / 4, byte = index % 4, in_place = !kind.has_table && !kind.high_bits;
+    const int width = kind.has_table ? 8 : kind.low_bits + kind.high_bits;
+    words levels = in_place ? codes.low : (words)level_bytes(kind, table, codes, field) ^ (uint32_t)bias_of(kind) * EACH_BYTE;
+    const int end = 8 * byte + (in_place ? field * width : 0) + width;
+    return __builtin_convertvector((mask)(levels << (32 - end)) >> (32 - width), vec);
+}
+#else
 // The level of code `index` of each lane's word. Its bits are read as the mantissa of a float whose exponent gives
 // the last of them the value 1. That takes one mask and one exact subtraction, which compete with no multiplier.
 INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
@@ -151,6 +161,7 @@ INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
     vec offset = (vec)(half & (((1u << width) - 1) << shift | (150u - shift) << 23));
     return offset - (real)((1 << (23 - shift)) + bias_of(kind));
 }
+#endif
 
 // A group's zero point or offset as it applies to levels, which are the codes less the middle one.
 INLINE vec shift_for_levels(const Format *format, vec scale, vec stored) {

@@ -11,6 +11,12 @@ void *malloc(size_t);
 void free(void *);
 
 enum { CODE_ROWS = 4, CODE_COLS = 2, CODE_BLOCK_ROWS = 64, CODE_BLOCK_COLS = 256, CODE_BLOCK_BYTES = 128 << 10 };
+// The most rows of floats in a tile of several columns. V8 would spill the sums of more.
+#ifdef __wasm__
+enum { WIDE_TILE_ROWS = 2 };
+#else
+enum { WIDE_TILE_ROWS = CODE_ROWS };
+#endif
 // So many steps cannot overflow an integer sum.
 enum { LONGEST_RUN = 256 };
 enum { LEAD_BYTES = 2048 };
@@ -228,12 +234,12 @@ INLINE void code_tiles(Kind kind, Shape shape, const Stream *s, const Columns *c
 INLINE void code_rows(Kind kind, int integer, int rows, const Stream *s, const Columns *columns, real *sums, isize row) {
 #define TILES(run, plain) code_tiles(kind, (Shape){integer, rows, cols, run, plain}, s, columns, sums, row)
     // Decoding takes most of a lone row's time, so that one leaves the registers to the decoder's constants.
-    const int cols = rows == 1 && !integer ? 1 : CODE_COLS, span = 4 * fields_of(kind) * LANES;
+    const int cols = integer || (rows > 1 && rows <= WIDE_TILE_ROWS) ? CODE_COLS : 1, span = 4 * fields_of(kind) * LANES;
     // Where decoding is quickest, a loop within each run and the table of groups would take a large part of the time.
     if (kind.low_bits >= 4 && !kind.high_bits) {
         int plain = !s->format->shift && s->steps == s->groups * s->run && s->format->group == s->run * span;
         if (plain && s->run == 1) return TILES(1, 1);
-        if (plain && s->run == 2 && rows == 1) return TILES(2, 1);
+        if (plain && s->run == 2 && (rows == 1 || integer)) return TILES(2, 1);
         if (plain && span == 32 && s->run == 4 && rows == 1) return TILES(4, 1);
         if (VECTOR_BYTES > 16 && s->run == 1) return TILES(1, 0);
     }

@@ -1,29 +1,33 @@
-"""`QuantizedLinear` on the CPU against a float32 `Linear` of the same shape, on NumPy arrays.
+"""`QuantizedLinear` on the CPU against a float32 `Linear` and onnxruntime's `MatMulNBits`, on NumPy arrays.
 
 python -m tests.benchmarks.cpu_quantized [--threads 1 2] [--only TEXT]
 """
 
 import argparse
+import importlib.util
 
 import numpy as np
 
 import linmat as lm
 
+from ..conformance.formats import Format, random_codes
 from .cpu_timing import HEADER, compare
 from .timing import check, print_table
 
-GROUP = 128
-# Rows, inputs, outputs, the bits of weights and of activations, and the target.
+K = N = 4096
+EVEN = Format(4, "signed", 128, "float32")
+OTHERS = [
+    *(Format(bits, "levels", 64) for bits in (3, 4, 5)),
+    Format(4, "signed", 32),
+    Format(4, "offsets", 32),
+    Format(4, "zeros", 128),
+    Format(6, "signed", 16),
+    Format(8, "signed", 32),
+]
+# The format, the bits of activations, and the rows.
 WORK = [
-    (1, 4096, 14336, 4, None, 3.0),
-    (1, 4096, 14336, 4, 8, None),
-    (1, 4096, 14336, 8, None, None),
-    (1, 4096, 14336, 8, 8, None),
-    (16, 4096, 4096, 4, None, None),
-    (16, 4096, 4096, 4, 8, None),
-    (1024, 1024, 4096, 4, None, None),
-    (1024, 1024, 4096, 4, 8, None),
-    (1024, 1024, 4096, 8, 8, None),
+    *((EVEN, activation_bits, m) for activation_bits in (None, 8) for m in (1, 4, 8, 16, 64, 512)),
+    *((format, None, m) for format in OTHERS for m in (1, 16, 512)),
 ]
 
 
@@ -31,33 +35,62 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def rounded(x, bits):
-    groups = x.reshape(len(x), -1, GROUP)
+def rounded(x, bits, group_size):
+    groups = x.reshape(len(x), -1, group_size)
     scales = np.abs(groups).max(-1, keepdims=True) / np.float32(2 ** (bits - 1) - 1)
     return (np.rint(groups / scales) * scales).reshape(x.shape)
 
 
-def layers(m, k, n, bits, activation_bits):
-    x, b = normal(m, k), normal(n)
-    quantized = lm.QuantizedLinear.from_weights(
-        normal(n, k), b, bits=bits, group_size=GROUP, activation_bits=activation_bits
+def onnxruntime_session(arguments, activation_bits):
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    group_size, codes = arguments["group_size"], (arguments["codes"] + 8).astype(np.uint8)
+    weights = {
+        "codes": (codes[:, 0::2] | codes[:, 1::2] << 4).reshape(N, -1, group_size // 2),
+        "scales": arguments["scales"],
+    }
+    settings = {"K": K, "N": N, "bits": 4, "block_size": group_size, "accuracy_level": 4 if activation_bits else 1}
+    node = helper.make_node("MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", **settings)
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in "xy")
+    graph = helper.make_graph(
+        [node], "layer", [x], [y], [numpy_helper.from_array(w, name) for name, w in weights.items()]
     )
-    w = quantized.dequantize()
-    full = lm.Linear.from_weights(w, b)
-    for name, layer, seen in [
-        ("QuantizedLinear", quantized, rounded(x, activation_bits) if activation_bits else x),
-        ("Linear", full, x),
-    ]:
-        check(name, layer(x), seen.astype(np.float64) @ w.T.astype(np.float64) + b)
-    return {"linmat": lambda: quantized(x), "float32": lambda: full(x)}
+    versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=versions, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = lm.get_num_threads()
+    # Its threads would otherwise spin through the other contenders' turns.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def layers(format, activation_bits, m):
+    x, (arguments, w) = normal(m, K), random_codes(np.random.default_rng(0), format, N, K)
+    quantized = lm.QuantizedLinear.from_codes(**arguments, activation_bits=activation_bits)
+    full = lm.Linear.from_weights(w, dtype="float32")
+    contenders = {"linmat": lambda: quantized(x), "float32": lambda: full(x)}
+    if format == EVEN and importlib.util.find_spec("onnxruntime"):
+        session = onnxruntime_session(arguments, activation_bits)
+        contenders["onnxruntime"] = lambda: session.run(None, {"x": x})[0]
+    seen = rounded(x, activation_bits, format.group_size) if activation_bits else x
+    check("linmat", quantized(x)[:4], seen[:4] @ w.T)
+    check("float32", full(x)[:4], x[:4] @ w.T)
+    if "onnxruntime" in contenders:
+        # It rounds activations in its own way, so this only shows that it was given the same weight.
+        error = np.linalg.norm(contenders["onnxruntime"]()[:4] - x[:4] @ w.T) / np.linalg.norm(x[:4] @ w.T)
+        assert error < 0.02, error
+    return contenders
 
 
 def rows(only, rounds):
-    for m, k, n, bits, activation_bits, target in WORK:
-        activations = f"{activation_bits}-bit" if activation_bits else "float32"
-        title = f"{k}→{n}, M = {m}, {bits}-bit weights, {activations} activations"
+    for format, activation_bits, m in WORK:
+        title = f"{format}, {f'{activation_bits}-bit' if activation_bits else 'float32'} activations, M = {m}"
         if only in title:
-            yield from compare(title, layers(m, k, n, bits, activation_bits), {"float32": target}, rounds=rounds)
+            contenders = layers(format, activation_bits, m)
+            targets = {"float32": 0.9 if format.bits == 4 else None, "onnxruntime": 1.0 if m in (1, 16, 512) else None}
+            targets = {peer: target for peer, target in targets.items() if peer in contenders}
+            yield from compare(title, contenders, targets, rounds=rounds)
 
 
 def main():
@@ -67,7 +100,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     lm.set_default_device("cpu")
-    print(f"{lm.default_device().description}; groups of {GROUP}")
+    print(f"{lm.default_device().description}; {K}→{N}")
     for threads in options.threads:
         lm.set_num_threads(threads)
         print(f"\nThreads: {threads}\n")
