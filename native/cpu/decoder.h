@@ -23,11 +23,14 @@ typedef struct {
         statement;                             \
     } break;
 #define KIND_CASES(low, high, statement) KIND_CASE(low, high, 0, statement) KIND_CASE(low, high, 1, statement)
-#define WITH_KIND(format, statement)                                                   \
-    switch (2 * (format).bits + (format).has_table) {                                  \
-        KIND_CASES(2, 0, statement) KIND_CASES(2, 1, statement)                        \
-        KIND_CASES(4, 0, statement) KIND_CASES(4, 1, statement) KIND_CASES(4, 2, statement) \
-        KIND_CASE(8, 0, 0, statement)                                                  \
+#define WITH_KIND(format, statement)                  \
+    switch (2 * (format).bits + (format).has_table) { \
+        KIND_CASES(2, 0, statement)                   \
+        KIND_CASES(2, 1, statement)                   \
+        KIND_CASES(4, 0, statement)                   \
+        KIND_CASES(4, 1, statement)                   \
+        KIND_CASES(4, 2, statement)                   \
+        KIND_CASE(8, 0, 0, statement)                 \
     }
 
 INLINE int middle_of(Kind kind) { return 1 << (kind.low_bits + kind.high_bits - 1); }
@@ -107,7 +110,8 @@ INLINE Codes codes_along(Kind kind, const char *low, const char *high) {
 INLINE Codes codes_across(Kind kind, const real *low, const real *high, isize pitch, size_t index) {
     Codes codes = {(words)load(low + index * pitch)};
     const int sharers = sharers_of(kind);
-    if (kind.high_bits) codes.high = (words)load(high + index / sharers * pitch) >> (int)(index % sharers * 8 / sharers);
+    const int shift = index % sharers * 8 / sharers;
+    if (kind.high_bits) codes.high = (words)load(high + index / sharers * pitch) >> shift;
     return codes;
 }
 
@@ -142,7 +146,8 @@ INLINE bytes level_bytes(Kind kind, const Table *table, Codes stored, int field)
 INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
     const int field = index / 4, byte = index % 4, in_place = !kind.has_table && !kind.high_bits;
     const int width = kind.has_table ? 8 : kind.low_bits + kind.high_bits;
-    words levels = in_place ? codes.low : (words)level_bytes(kind, table, codes, field) ^ (uint32_t)bias_of(kind) * EACH_BYTE;
+    const uint32_t top_bits = (uint32_t)bias_of(kind) * EACH_BYTE;
+    words levels = in_place ? codes.low : (words)level_bytes(kind, table, codes, field) ^ top_bits;
     const int end = 8 * byte + (in_place ? field * width : 0) + width;
     return __builtin_convertvector((mask)(levels << (32 - end)) >> (32 - width), vec);
 }

@@ -14,13 +14,14 @@ typedef struct {
 // As integers, magnitudes keep their order, and an infinity or a NaN comes out on top.
 INLINE real scale_of(const real *values, isize count, real largest) {
     mask sizes = {0};
-    for (isize i = 0; i < count; i += LANES) sizes = __builtin_elementwise_max(sizes, (mask)load(values + i) & INT32_MAX);
+    for (isize i = 0; i < count; i += LANES)
+        sizes = __builtin_elementwise_max(sizes, (mask)load(values + i) & INT32_MAX);
     vec size = (vec)((mask){0} + __builtin_reduce_max(sizes));
     return size[0] < __builtin_inff() ? size[0] / largest : __builtin_nanf("");
 }
 
 INLINE void round_group(int8_t *codes, const real *values, isize count, real scale, real largest) {
-    // Beside this number the last bit is worth 1, so adding it rounds half to even, and leaves the code in the low byte.
+    // Beside this number the last bit is worth 1, so adding it rounds half to even, into the low byte.
     const real rounder = 0x1.8p23f;
     for (isize i = 0; i < count; i += LANES) {
         vec steps = load(values + i) / scale;

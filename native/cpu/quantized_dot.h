@@ -157,13 +157,49 @@ typedef struct {
     int integer, rows, cols, run, plain;
 } Shape;
 
+// One column's sums of x · level within a run, for each row.
+typedef struct {
+    vec reals[CODE_ROWS];
+    mask integers[CODE_ROWS];
+} RunSums;
+
+// A lone row of floats splits its sums, so that an addition need not wait for the one before.
+INLINE int chains_of(Shape shape) { return shape.rows > 1 || shape.integer ? 1 : shape.run ? 2 : 4; }
+
+INLINE void start_run(Shape shape, RunSums *sums, const vec *extras, isize pitch) {
+    UNROLL for (int i = 0; i < shape.rows * chains_of(shape); i++) {
+        // Adding to -0 changes nothing, so the compiler may start a sum with its first product.
+        sums->reals[i] = splat(-0.0f);
+        if (shape.integer) sums->integers[i] = (mask)extras[i * pitch + UNBIAS];
+    }
+}
+
+INLINE void add_step(Kind kind, Shape shape, const Table *table, RunSums *sums, Codes codes, const vec *a,
+                     isize pitch) {
+    if (shape.integer) {
+        UNROLL for (int i = 0; i < shape.rows; i++) sums->integers[i] += dot_levels(kind, table, codes, a + i * pitch);
+        return;
+    }
+    UNROLL for (int index = 0; index < 4 * fields_of(kind); index++) {
+        vec levels = real_levels(kind, table, codes, index);
+        const int chain = index % chains_of(shape);
+        UNROLL for (int i = 0; i < shape.rows; i++) sums->reals[i + chain] += a[i * pitch + index] * levels;
+    }
+}
+
+INLINE vec run_sum(Shape shape, const RunSums *sums, int row) {
+    if (shape.integer) return __builtin_convertvector(sums->integers[row], vec);
+    vec sum = sums->reals[row];
+    UNROLL for (int chain = 1; chain < chains_of(shape); chain++) sum += sums->reals[chain];
+    return sum;
+}
+
 // The sums of one tile, from (row, col) on. The last of the columns stands in for any past it.
-INLINE void code_tile(Kind kind, Shape shape, const Stream *s, const Columns *columns, real *sums, isize row, isize col) {
+INLINE void code_tile(Kind kind, Shape shape, const Stream *s, const Columns *columns, real *results, isize row,
+                      isize col) {
     const int integer = shape.integer, rows = shape.rows, cols = shape.cols;
-    const int inputs = integer ? input_vectors(kind) : 4 * fields_of(kind), high_bytes = VECTOR_BYTES / sharers_of(kind);
-    // A lone row of floats splits its sums, so that an addition need not wait for the one before.
-    const int chains = rows > 1 || integer ? 1 : shape.run ? 2 : 4;
-    const int shift = shape.plain ? NO_SHIFT : s->format->shift;
+    const int inputs = integer ? input_vectors(kind) : 4 * fields_of(kind);
+    const int high_bytes = VECTOR_BYTES / sharers_of(kind), shift = shape.plain ? NO_SHIFT : s->format->shift;
     const char *low[CODE_COLS], *high[CODE_COLS];
     const real *scales[CODE_COLS];
     vec totals[CODE_ROWS][CODE_COLS];
@@ -181,60 +217,48 @@ INLINE void code_tile(Kind kind, Shape shape, const Stream *s, const Columns *co
     NO_UNROLL for (isize step = 0, run = 0; step < steps; run++) {
         const vec *extras = a;
         a += integer ? INTEGER_EXTRAS : 1;
-        vec partial[CODE_ROWS][CODE_COLS];
-        mask counts[CODE_ROWS][CODE_COLS];
-        UNROLL for (int i = 0; i < rows * chains; i++) UNROLL for (int j = 0; j < cols; j++) {
-            // Adding to -0 changes nothing, so the compiler may start a sum with its first product.
-            partial[i][j] = splat(-0.0f);
-            if (integer) counts[i][j] = (mask)extras[i * pitch + UNBIAS];
-        }
+        RunSums sums[CODE_COLS];
+        UNROLL for (int j = 0; j < cols; j++) start_run(shape, &sums[j], extras, pitch);
         const isize end = min(step + length, steps);
         NO_UNROLL do {
             UNROLL for (int j = 0; j < cols; j++) prefetch((uintptr_t)low[j] + step * VECTOR_BYTES + lead);
             UNROLL for (int turn = 0; turn < max(shape.run, 1); turn++, step++, a += inputs)
                 UNROLL for (int j = 0; j < cols; j++) {
                     Codes codes = codes_along(kind, low[j] + step * VECTOR_BYTES, high[j] + step * high_bytes);
-                    if (integer)
-                        UNROLL for (int i = 0; i < rows; i++) counts[i][j] += dot_levels(kind, &s->table, codes, a + i * pitch);
-                    else
-                        UNROLL for (int index = 0; index < inputs; index++) UNROLL for (int i = 0; i < rows; i++)
-                            partial[i + index % chains][j] += a[i * pitch + index] * real_levels(kind, &s->table, codes, index);
+                    add_step(kind, shape, &s->table, &sums[j], codes, a, pitch);
                 }
         } while (!shape.run && step < end);
         UNROLL for (int j = 0; j < cols; j++) {
             vec scale = shape.plain ? splat(scales[j][run]) : lane_numbers(&runs, scales[j], run);
-            vec of_levels[CODE_ROWS];
-            UNROLL for (int i = 0; i < rows; i++) {
-                if (integer) of_levels[i] = __builtin_convertvector(counts[i][j], vec);
-                else of_levels[i] = partial[i][j];
-                UNROLL for (int chain = 1; chain < chains; chain++) of_levels[i] += partial[chain][j];
-            }
             if (shift) {
                 vec shifts = lane_numbers(&runs, scales[j] + to_shifts, run);
                 UNROLL for (int i = 0; i < rows; i++) {
-                    vec sum = shifted_sum(shift, scale, shifts, of_levels[i], extras[i * pitch + INPUT_SUM]);
-                    totals[i][j] += integer ? sum * extras[i * pitch + INPUT_SCALE] : sum;
+                    const vec *of_row = extras + i * pitch;
+                    vec sum = shifted_sum(shift, scale, shifts, run_sum(shape, &sums[j], i), of_row[INPUT_SUM]);
+                    totals[i][j] += integer ? sum * of_row[INPUT_SCALE] : sum;
                 }
             } else {
                 UNROLL for (int i = 0; i < rows; i++) {
-                    if (integer) totals[i][j] += of_levels[i] * scale * extras[i * pitch + INPUT_SCALE];
-                    else totals[i][j] += of_levels[i] * scale;
+                    if (integer) totals[i][j] += run_sum(shape, &sums[j], i) * scale * extras[i * pitch + INPUT_SCALE];
+                    else totals[i][j] += run_sum(shape, &sums[j], i) * scale;
                 }
             }
         }
     }
     UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < cols; j++)
-        sums[i * CODE_BLOCK_COLS + col + j] = sum_lanes(totals[i][j]);
+        results[i * CODE_BLOCK_COLS + col + j] = sum_lanes(totals[i][j]);
 }
 
 INLINE void code_tiles(Kind kind, Shape shape, const Stream *s, const Columns *columns, real *sums, isize row) {
-    NO_UNROLL for (isize col = 0; col < columns->count; col += shape.cols) code_tile(kind, shape, s, columns, sums, row, col);
+    NO_UNROLL for (isize col = 0; col < columns->count; col += shape.cols)
+        code_tile(kind, shape, s, columns, sums, row, col);
 }
 
-INLINE void code_rows(Kind kind, int integer, int rows, const Stream *s, const Columns *columns, real *sums, isize row) {
-#define TILES(run, plain) code_tiles(kind, (Shape){integer, rows, cols, run, plain}, s, columns, sums, row)
+INLINE void code_rows(Kind kind, int integer, int rows, const Stream *s, const Columns *all, real *sums, isize row) {
+#define TILES(run, plain) code_tiles(kind, (Shape){integer, rows, cols, run, plain}, s, all, sums, row)
     // Decoding takes most of a lone row's time, so that one leaves the registers to the decoder's constants.
-    const int cols = integer || (rows > 1 && rows <= WIDE_TILE_ROWS) ? CODE_COLS : 1, span = 4 * fields_of(kind) * LANES;
+    const int cols = integer || (rows > 1 && rows <= WIDE_TILE_ROWS) ? CODE_COLS : 1;
+    const int span = 4 * fields_of(kind) * LANES;
     // Where decoding is quickest, a loop within each run and the table of groups would take a large part of the time.
     if (kind.low_bits >= 4 && !kind.high_bits) {
         int plain = !s->format->shift && s->steps == s->groups * s->run && s->format->group == s->run * span;

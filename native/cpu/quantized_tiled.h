@@ -14,16 +14,23 @@ typedef struct {
 // A panel's share of a weight, turned so that each of its columns has a lane. Each has room for one spare vector.
 typedef struct {
     real low[(TILE_DEPTH / 4 + LANES) * TILE_COLS], high[(TILE_DEPTH / 16 + LANES) * TILE_COLS];
+    // The low words of the next panel, which may lie outside the weight.
+    uintptr_t next;
     real numbers[(2 * TILE_DEPTH / SMALLEST_GROUP + LANES) * TILE_COLS];
 } Turned;
 
-// Turns `count` elements, from `first` on, of the weight's rows `col` and up. Also fetches the next panel's.
+// Fetches `count` elements, from `first` on, of the next panel's rows.
+INLINE void fetch_next(Matrix rows, isize first, isize count, isize col) {
+    for (isize j = col + TILE_COLS; j < col + 2 * TILE_COLS; j++) {
+        uintptr_t start = (uintptr_t)rows.data + j * rows.row_step + first * rows.col_step;
+        for (uintptr_t line = start & -CACHE_LINE; line < start + count * rows.col_step; line += CACHE_LINE)
+            prefetch(line);
+    }
+}
+
+// Turns `count` elements, from `first` on, of the weight's rows `col` and up.
 INLINE void turn(real *to, Matrix rows, isize all_rows, isize first, isize count, isize col, isize cols) {
     Matrix part = from(rows, col, first);
-    for (isize j = TILE_COLS; j < 2 * TILE_COLS; j++) {
-        uintptr_t start = (uintptr_t)part.data + j * part.row_step, end = start + count * part.col_step;
-        for (uintptr_t line = start & -CACHE_LINE; line < end; line += CACHE_LINE) prefetch(line);
-    }
     // Whole vectors turn many times faster, and may reach into the next rows if there are any.
     isize whole = round_up(count, LANES), left = (all_rows - col - cols + 1) * rows.row_step - first * rows.col_step;
     pack_panel(to, flipped(part), whole * rows.col_step <= left ? whole : count, cols);
@@ -33,6 +40,8 @@ INLINE void decode_lines(Kind kind, int shifted, const Unpacker *u, real *panel,
                          isize depth) {
     const Format *format = &u->plan.format;
     const int per_word = 4 * fields_of(kind);
+    // A stride of more than a vector reaches the last cache line of a row that starts within one.
+    const isize row_bytes = u->low.row_step, stride = VECTOR_BYTES * 3 / 2;
     const real *numbers = turned->numbers;
     for (isize top = 0, end = format->group - k % format->group; top < depth; top = end, end += format->group) {
         NO_UNROLL for (int j = 0; j < TILE_COLS; j += LANES) {
@@ -41,7 +50,10 @@ INLINE void decode_lines(Kind kind, int shifted, const Unpacker *u, real *panel,
             // With a branch in their place, zero points and offsets would each need a loop.
             vec zero = format->shift == ZEROS ? shift : splat(0), offset = format->shift == ZEROS ? splat(0) : shift;
             NO_UNROLL for (size_t line = top, last = min(end, depth); line < last; line += per_word) {
-                Codes codes = codes_across(kind, turned->low + j, turned->high + j, TILE_COLS, line / per_word);
+                size_t word = line / per_word;
+                // Fetched in one burst, the next panel's words would hold up this one's.
+                prefetch(turned->next + (j + word % LANES) * row_bytes + word / LANES * stride);
+                Codes codes = codes_across(kind, turned->low + j, turned->high + j, TILE_COLS, word);
                 real *to = panel + line * TILE_COLS + j;
                 UNROLL for (int index = 0; index < per_word; index++) {
                     vec levels = real_levels(kind, &u->table, codes, index);
@@ -53,7 +65,7 @@ INLINE void decode_lines(Kind kind, int shifted, const Unpacker *u, real *panel,
     }
 }
 
-// Writes whole words of lines.
+// Writes the lines of whole words, so a ragged depth needs room to spare.
 static void decode_panel(const Unpacker *u, real *panel, isize k, isize depth, isize col, isize cols) {
     _Static_assert(TILE_DEPTH % UNIT == 0, "a panel starts on a whole unit");
     const Format *format = &u->plan.format;
@@ -64,8 +76,11 @@ static void decode_panel(const Unpacker *u, real *panel, isize k, isize depth, i
     turn(turned.low, u->low, n, k / UNIT * format->low_bits, units * format->low_bits, col, cols);
     if (high_bits) turn(turned.high, u->high, n, k / UNIT * high_bits, units * high_bits, col, cols);
     turn(turned.numbers, u->numbers, n, first_group * per_group, groups * per_group, col, cols);
+    turned.next = (uintptr_t)at(u->low, col, k / UNIT * format->low_bits) + TILE_COLS * u->low.row_step;
     if (format->shift) WITH_KIND(*format, decode_lines(KIND, 1, u, panel, &turned, k, depth))
     else WITH_KIND(*format, decode_lines(KIND, 0, u, panel, &turned, k, depth))
+    if (high_bits) fetch_next(u->high, k / UNIT * high_bits, units * high_bits, col);
+    fetch_next(u->numbers, first_group * per_group, groups * per_group, col);
 }
 
 NO_INLINE void decode_ragged_panel(const Unpacker *u, real *panel, isize k, isize depth, isize col, isize cols) {
@@ -75,7 +90,9 @@ NO_INLINE void decode_ragged_panel(const Unpacker *u, real *panel, isize k, isiz
 }
 
 static void unpack_panel(const Blocks *all, real *panel, isize k, isize depth, isize col, isize cols) {
-    (depth % SMALLEST_GROUP ? decode_ragged_panel : decode_panel)((const Unpacker *)all->plan, panel, k, depth, col, cols);
+    const Unpacker *unpacker = (const Unpacker *)all->plan;
+    if (depth % SMALLEST_GROUP) decode_ragged_panel(unpacker, panel, k, depth, col, cols);
+    else decode_panel(unpacker, panel, k, depth, col, cols);
 }
 
 EXPORT int KERNEL(quantized_tiled)(const QuantizedProduct *plan, Buffers buffers) {
