@@ -28,14 +28,17 @@ from .engine.device import (
     synchronize,
     synchronize_async,
 )
+from .engine.downloads import no_downloads
 from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
 from .ops.creation import asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
+from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
 from .ops.products import gemm, linear, matmul
+from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
 
 if TYPE_CHECKING:
@@ -113,14 +116,20 @@ __all__ = [
     "QuantizedLinear",
     "ShaderError",
     "ShapeError",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
     "asarray",
     "capture",
     "cuda_stream",
+    "cumulative_sum",
     "default_device",
     "devices",
     "empty",
     "empty_cache",
     "from_dlpack",
+    "fuse",
     "fwht",
     "gemm",
     "get_num_threads",
@@ -134,18 +143,26 @@ __all__ = [
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
+    "max",
+    "mean",
     "memory_in_use",
+    "min",
+    "no_downloads",
     "profile",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "std",
+    "sum",
     "synchronize",
     "synchronize_async",
     "take",
+    "top_k",
     "tune",
     "tune_async",
+    "var",
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",

@@ -71,6 +71,17 @@ def test_bad_ids_are_refused(device, bits, ids):
         embedding(ids)
 
 
+def test_ids_that_the_device_computed_need_no_download(device):
+    embedding = lm.Embedding.from_weights(np.arange(32, dtype=np.float32).reshape(4, 8), bits=8, device=device)
+    logits = lm.asarray(np.float32([[0, 1, 9, 2]]), device=device)
+    with lm.no_downloads():
+        ids = lm.argmax(logits, axis=1)
+        rows = embedding(ids)
+    assert_exact(rows, embedding.dequantize()[[2]])
+    with pytest.raises(IndexError, match="out of range"):
+        embedding(ids + 2).numpy()
+
+
 def test_every_layer_survives_a_file_and_a_pickle(device, rng, tmp_path):
     table, x, ids = np.float32(normal(rng, 20, 64)), np.float32(normal(rng, 5, 64)), np.array([19, 4])
     layers = [

@@ -70,6 +70,19 @@ def scatter(device, rng):
         assert_exact(executor.one_hot(np.arange(520)), table)
 
 
+def repeated_scatter(device, rng):
+    table, ids, values = integers(rng, 17000), rng.integers(0, 17000, 17000), integers(rng, 17000)
+    resident = lm.asarray(table, device=device)
+    resident[lm.asarray(ids, "int32", device)] = table[ids] = values
+    assert_exact(resident, table)
+
+
+def fused(device, rng):
+    x = integers(rng, 523, 128)
+    centred = lm.fuse(lambda x: x - x.sum(-1, keepdims=True))
+    assert_exact(centred(lm.asarray(x, device=device)), centred.__wrapped__(x))
+
+
 def softmax(device, rng):
     chosen = rng.random((523, 128)).argsort(1) < 4
     y = lm.softmax(np.where(chosen, 0, -np.inf).astype(np.float32), device=device)
@@ -93,6 +106,26 @@ def packed_rows(device, rng):
     assert_exact(lm.Embedding.from_linear(layer)(ids), table[ids])
 
 
+def argmax(device, rng):
+    x = integers(rng, 523, 128)
+    assert_exact(lm.argmax(x, axis=1, device=device), x.argmax(1))
+
+
+def column_sums(device, rng):
+    x = integers(rng, 12, 8200)
+    assert_exact(lm.sum(x, axis=0, device=device), x.sum(0))
+
+
+def cumulative_sum(device, rng):
+    x = integers(rng, 523, 128)
+    assert_exact(lm.cumulative_sum(x, axis=1, device=device), x.cumsum(1))
+
+
+def top_k(rows, n, k, device, rng):
+    x = integers(rng, rows, n, high=50)
+    assert_exact(lm.top_k(x, k, device=device)[1], np.argsort(-x, kind="stable")[:, :k])
+
+
 CASES = {
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
@@ -108,7 +141,14 @@ CASES = {
     "elementwise": (add, {}),
     "gather": (take, {}),
     "gather, scattering": (scatter, {}),
+    "claim": (repeated_scatter, {}),
+    "row_formula": (fused, {}),
     "rows": (softmax, {}),
+    "reduce": (argmax, {}),
+    "reduce, columns": (column_sums, {}),
+    "scan": (cumulative_sum, {}),
+    "top_k": (partial(top_k, 523, 100, 5), {}),
+    "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),
     "gemm_tiled, packed": (packed_tiles, {"forced": TILE}),

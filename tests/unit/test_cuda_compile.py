@@ -1,9 +1,11 @@
 """Every CUDA kernel variant compiles, and the cache on disk survives damage. NVRTC needs no GPU."""
 
+import hashlib
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,10 @@ from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.elementwise import Expression, copy
-from linmat.plan.specs import Dequantize, Gather, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scratch
+from linmat.plan.fusion import Fused, Node
+from linmat.plan.gather import Put, Take
+from linmat.plan.reductions import reduce
+from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
 
 from ..conformance.formats import COVERING
 
@@ -28,6 +33,9 @@ from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
 NARROW = (float32, float16, bfloat16)
+# (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
+_NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
+SHARES = Fused("shares", 1, tuple(Node(*node) for node in _NODES), (4,))
 
 
 def every_function(view, integer):
@@ -37,17 +45,43 @@ def every_function(view, integer):
     return Expression("all", 1, steps).spec([view], view._replace(dtype=bool_ if integer else view.dtype))
 
 
+def reductions():
+    """Each reduction, each dtype and each way to load, though not in every combination."""
+    dense, scratch = View.dense, Scratch(5)
+    for name, dtype, result, shape, axis in [
+        ("sum", float32, float32, (4, 1 << 20), 1),
+        ("sum", bool_, int32, (64, 64), 0),
+        ("mean", bfloat16, bfloat16, (64, 7), 0),
+        ("max", float16, float16, (64, 64), 1),
+        ("min", int32, int32, (64, 3), 1),
+        ("argmax", float64, int32, (1 << 16, 64), 0),
+        ("argmin", int32, int32, (64, 64), 1),
+        ("std", int32, float32, (64, 64), 0),
+        ("all", bool_, bool_, (64, 64), 1),
+    ]:
+        yield from reduce(name, dense(dtype, shape), [axis], dense(result, (shape[1 - axis],)), scratch)
+    for dtype, held in ((float16, float32), (bool_, int32), (float64, float64)):
+        yield Scan(held, dense(dtype, (2, 64)), dense(held, (2, 64)))
+        yield TopK(*(dense(each, (2, 5000)) for each in (dtype, dtype, int32)))
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
     for dtype in (float32, float64):
         square = dense(dtype, (1, 4, 4))
         yield from (Gemm(square, square, square), copy(square, square))
-        yield Gather(square, square.narrow(1, 0, 1)._replace(dtype=int32), square.narrow(1, 0, 1))
+        yield from Take("take").specs([square, dense(int32, (1,))], square, Scratch(3))
+        yield from Put("put", (1, 4, 4), 1, wraps=True, distinct=False).specs(
+            [square, dense(int32, (4,))], square, Scratch(3)
+        )
+        for n in (4, 100, 5000):
+            yield from SHARES.specs([dense(dtype, (2, n))], dense(dtype, (2, n)), Scratch(2))
         yield from (RowOp("softmax", dense(dtype, (2, n)), dense(dtype, (2, n))) for n in (4, 4096))
         yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
+    yield from reductions()
     yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:
@@ -81,6 +115,18 @@ def specs():
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 
 
+@pytest.fixture
+def earlier_builds(request, tmp_path, monkeypatch):
+    """Keeps compiled kernels in pytest's cache, so that a run compiles only what changed. --cache-clear forgets them.
+
+    A kernel's entry is named by its variant, its sources and NVRTC's version. The folder's name adds the options.
+    """
+    options = hashlib.sha256(Path(compiler.__file__).read_bytes()).hexdigest()[:16]
+    cache = getattr(request.config, "cache", None)
+    monkeypatch.setenv("LINMAT_CACHE_DIR", str(cache.mkdir(f"kernels-{options}") if cache else tmp_path))
+
+
+@pytest.mark.usefixtures("earlier_builds")
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.capability}")
 def test_every_variant_compiles(card):
     work = [step for spec in specs() for step in lower(spec, card, Scratch(5)) if isinstance(step, Kernel)]
@@ -89,7 +135,8 @@ def test_every_variant_compiles(card):
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
     assert {source.filename for source in sources} == files
     with ThreadPoolExecutor(2) as pool:
-        assert all(code.startswith(b"\x7fELF") for code in pool.map(compiler.build, sources, [card.capability] * 999))
+        images = pool.map(compiler.image, sources, itertools.repeat(card.capability))
+        assert all(code.startswith(b"\x7fELF") for code in images)
 
 
 SMALL = Source.of("reorder.cu", REAL="float32", THREADS=64)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import ram
 from .dtypes import NDArray
 from .formats import UNIT, BlockFormat
 from .view import ceil_div
@@ -28,10 +29,10 @@ class Packed(NamedTuple):
     @staticmethod
     def empty(format: BlockFormat, rows: int, width: int) -> Packed:
         units = ceil_div(width, UNIT)
-        low = np.empty((rows, units * format.low_bits), np.int32)
-        high = np.empty((rows, units * format.high_bits), np.int32) if format.high_bits else None
+        low = ram.empty((rows, units * format.low_bits), np.int32)
+        high = ram.empty((rows, units * format.high_bits), np.int32) if format.high_bits else None
         numbers = format.groups(width) * format.numbers_per_group
-        return Packed(low, high, np.empty((rows, numbers), format.scale_dtype.storage))
+        return Packed(low, high, ram.empty((rows, numbers), format.scale_dtype.storage))
 
     def rows(self, index: Any) -> Packed:
         high = None if self.high_codes is None else self.high_codes[index]

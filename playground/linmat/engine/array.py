@@ -12,9 +12,10 @@ from ..core import options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
-from . import hooks, recording
+from . import downloads, hooks, recording
 from .device import Device, resolve
-from .storage import Storage, download, download_async, require_alive, require_blocking, upload
+from .hiding import hidden_from_numpy
+from .storage import Storage, download, download_async, read_origin, require_alive, require_blocking, upload
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
 
@@ -104,14 +105,17 @@ class Array:
         return self.copy().reshape(sizes) if view is None else Array(self._storage, view)
 
     def __getitem__(self, key: Any) -> Array:
+        if methods.holds_indices(key):
+            return methods.take_at(self, key)
         part = Array(self._storage, self._view.subscript(key))
         # As in NumPy, one element is a copy, or `a[0], a[1] = a[1], a[0]` would lose a value.
         single = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
         return part.copy() if single else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = Array(self._storage, self._view.subscript(key))
-        methods.assign(target, value)
+        if methods.holds_indices(key):
+            return methods.put_at(self, key, value)
+        methods.assign(Array(self._storage, self._view.subscript(key)), value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -174,6 +178,65 @@ class Array:
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
+    @hidden_from_numpy
+    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.sum` of the array."""
+        return methods.reduction("sum", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.mean` of the array."""
+        return methods.reduction("mean", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def max(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.max` of the array."""
+        return methods.reduction("max", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def min(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.min` of the array."""
+        return methods.reduction("min", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmax(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmax` of the array."""
+        return methods.reduction("argmax", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmin(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmin` of the array."""
+        return methods.reduction("argmin", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def any(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.any` of the array."""
+        return methods.reduction("any", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def all(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.all` of the array."""
+        return methods.reduction("all", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def var(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.var` of the array."""
+        return methods.spread("var", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def std(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.std` of the array."""
+        return methods.spread("std", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def cumsum(self, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+        """`lm.cumulative_sum` of the array, or with no axis, of all its elements in row-major order."""
+        return methods.cumulative_sum(self.reshape(-1) if axis is None else self, axis, dtype=dtype, out=out)
+
     @property
     def _byte_offset(self) -> int:
         return self._view.offset * self.dtype.itemsize
@@ -191,9 +254,11 @@ class Array:
         return bits
 
     def _host_bits(self) -> NDArray:
-        """A contiguous copy of the storage bits, without a read where the storage has a mirror."""
+        """A contiguous copy of the storage bits, from the device unless the host has them or a file must serve."""
         recording.refuse("Reading an Array")
-        mirror = self._storage.mirror
+        mirror, origin = self._storage.mirror, self._storage.origin
+        if origin is not None and not self._storage.backend.can_block():
+            return np.asarray(self._view.over(read_origin(origin)), order="C")
         return self._read_bits() if mirror is None else self._view.over(mirror).copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
@@ -299,7 +364,8 @@ class Array:
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
-        if self.size > _SHOWN or not self._storage.backend.can_block() or recording.current():
+        backend = self._storage.backend
+        if self.size > _SHOWN or not (backend.can_block() and downloads.allowed(backend)) or recording.current():
             return f"Array({facts})"
         try:
             return f"Array({np.array2string(self.numpy(), separator=', ', prefix='Array(')}, {facts})"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from ..core import options
@@ -13,6 +14,7 @@ from ..engine import gpu_tensors, hooks
 from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, DeviceLike
+from ..engine.memory import Reload
 from ..plan.quantized import QuantizedAffine
 from . import codes as checks
 from . import quantized_state, state
@@ -23,6 +25,11 @@ from .parameter import Parameter
 
 def _home_of(data: Any) -> Device | None:
     return data.device if isinstance(data, Array) else None
+
+
+def _part_of(reload: Callable[[], Packed | None], index: int) -> NDArray | None:
+    packed = reload()
+    return None if packed is None else packed[index]
 
 
 class QuantizedLinear(Layer):
@@ -127,13 +134,19 @@ class QuantizedLinear(Layer):
         layer._settle(device, home, float32)
         return layer
 
-    def _holding(self, contents: Contents) -> Self:
-        """Takes over the arrays of `contents`."""
-        self._op, (codes, high_codes, scales), bias, factors = contents
-        self._parameters = [
-            None if bits is None else Parameter(bits, as_dtype(bits.dtype, exact=True), self._device)
-            for bits in (codes, scales, bias, factors, high_codes)
-        ]
+    def _holding(self, contents: Contents, reload: Callable[[], Packed | None] | None = None) -> Self:
+        """Takes over the arrays of `contents`. If `reload` gives the packed ones again, a GPU's have no host copy."""
+
+        def own(bits: NDArray | None, reload_bits: Reload | None = None) -> Parameter | None:
+            return (
+                None if bits is None else Parameter(bits, as_dtype(bits.dtype, exact=True), self._device, reload_bits)
+            )
+
+        self._op, packed, bias, factors = contents
+        codes, high_codes, scales = (
+            own(bits, reload and partial(_part_of, reload, index)) for index, bits in enumerate(packed)
+        )
+        self._parameters = [codes, scales, own(bias), own(factors), high_codes]
         return self
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
@@ -159,7 +172,7 @@ class QuantizedLinear(Layer):
     @property
     def nbytes(self) -> int:
         """What the layer takes on its device: codes, scales, zero points, bias, gains and signs."""
-        return sum(parameter.bits.nbytes for parameter in self._parameters if parameter)
+        return sum(parameter.nbytes for parameter in self._parameters if parameter)
 
     @property
     def in_features(self) -> int:

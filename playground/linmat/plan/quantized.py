@@ -109,6 +109,8 @@ class QuantizedTake(NamedTuple):
     weight_shape: Shape
     format: BlockFormat
     block: int | None
+    checked: bool
+    """Whether the host has found the ids to be in range."""
 
     @property
     def signature(self) -> Signature:
