@@ -47,9 +47,11 @@ if TYPE_CHECKING:
     from .layers.dynamic import DynamicExecutor
     from .layers.executor import Executor
     from .layers.linear import Linear
+    from .layers.quantize import quantize
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
     from .ops.tuner import tune, tune_async
+    from .rounding.calibration import Calibration
 
 __version__ = VERSION
 released.keep_importable()
@@ -57,6 +59,7 @@ released.keep_importable()
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
+    "Calibration": ".rounding.calibration",
     "DynamicExecutor": ".layers.dynamic",
     "Executor": ".layers.executor",
     "Linear": ".layers.linear",
@@ -65,6 +68,7 @@ _MODULE_OF = {
     "capture": ".engine.capture",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
+    "quantize": ".layers.quantize",
     "save_safetensors": ".io.safetensors",
     "tune": ".ops.tuner",
     "tune_async": ".ops.tuner",
@@ -90,6 +94,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
 __all__ = [
     "ArgumentError",
     "Array",
+    "Calibration",
     "DTypeError",
     "Device",
     "DeviceError",
@@ -124,6 +129,7 @@ __all__ = [
     "matmul",
     "memory_in_use",
     "profile",
+    "quantize",
     "rms_norm",
     "save_safetensors",
     "set_default_device",

@@ -10,9 +10,10 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("linmat.torch needs PyTorch 2.8 or later: pip install torch", name="torch") from None
 
+from .embedding import QuantizedEmbedding
 from .hadamard import fwht, hadamard_transform, ifwht
 from .products import linear
 from .quantized import QuantizedLinear
 from .swap import quantize
 
-__all__ = ["QuantizedLinear", "fwht", "hadamard_transform", "ifwht", "linear", "quantize"]
+__all__ = ["QuantizedEmbedding", "QuantizedLinear", "fwht", "hadamard_transform", "ifwht", "linear", "quantize"]

@@ -1,0 +1,1 @@
+"""Calibration and rounding: floats in, codes out. docs/rotation.md explains the recipe."""
