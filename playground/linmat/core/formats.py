@@ -14,6 +14,7 @@ complement. Unsigned codes on an even grid are therefore held less `middle`, whi
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from .dtypes import DType, float32
@@ -30,6 +31,9 @@ PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}
 
 MOST_TABLE_BITS = 6
 """A table of 256 int8 levels could only be the even grid."""
+
+SHIFTS = (None, "zeros", "offsets")
+"""In the order of the kernels' own lists."""
 
 
 class BlockFormat(NamedTuple):
@@ -75,10 +79,10 @@ class BlockFormat(NamedTuple):
         return 1 if self.shift is None else 2
 
     @property
-    def has_kernels(self) -> bool:
-        """Whether the compiled kernels decode it."""
-        whole_units = (self.group_size or UNIT) % UNIT == 0
-        return self.signed and self.bits in (4, 8) and self.scale_dtype is float32 and whole_units
+    def level_words(self) -> tuple[int, ...]:
+        """The table, if there is one, as int32 words of four bytes."""
+        count = len(self.levels or ())
+        return struct.unpack(f"<{count // 4}i", struct.pack(f"{count}b", *self.levels or ()))
 
     def group(self, width: int) -> int:
         """The codes to a scale in a row of `width`, padding included."""
@@ -91,3 +95,8 @@ class BlockFormat(NamedTuple):
 
 def padded(width: int) -> int:
     return ceil_div(width, UNIT) * UNIT
+
+
+def piece_of(group: int) -> int:
+    """The most codes of a unit that are sure to share a scale."""
+    return SMALLEST_GROUP if group % UNIT else UNIT
