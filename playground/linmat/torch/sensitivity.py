@@ -98,7 +98,7 @@ def _probe(
         for linear in energies:
             stack.enter_context(linear.register_forward_hook(hook, with_kwargs=True))
         output = _outside_inference(batch).through(model)
-        logits = getattr(output, "logits", None)
+        logits: Any = getattr(output, "logits", None)
         found: list[Any] = [
             leaf for leaf in (logits, *leaves(output)) if isinstance(leaf, Tensor) and leaf.requires_grad
         ]
