@@ -14,11 +14,11 @@ from ..core.dtypes import DType, NDArray, float32
 from ..core.errors import ArgumentError, FormatError
 from ..core.formats import BlockFormat
 from ..core.packing import Packed
-from ..engine.array import Array
+from ..engine.array import Array, from_bits
 from ..engine.device import Device, DeviceLike, best, chosen
+from ..engine.memory import require_room
 from ..layers import codes as checks
 from ..layers.quantized import QuantizedLinear
-from ..ops.creation import from_bits, require_room
 from .gguf_blocks import TYPES
 from .gguf_header import Entry, read_header
 

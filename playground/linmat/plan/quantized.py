@@ -5,21 +5,40 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
-from ..core.dtypes import float32, int32
+from ..core.dtypes import DType, float32, int32
 from ..core.formats import BlockFormat, padded
+from ..core.promotion import Counted, Operand, Role, Signature
 from ..core.view import Shape, View
-from .elementwise import copy, elementwise
+from .elementwise import apply, copy
 from .gather import Take
 from .hadamard import Transform
-from .operation import CODES, IDS, SCALES, SHIFT, SIGNS
 from .products import Affine
 from .specs import Dequantize, Quantize, QuantizedGemm, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
     return (1 << (bits - 1)) - 1
+
+
+def _dtype_of_x(counted: Counted) -> DType:
+    return counted.data[0].dtype
+
+
+def _always_float32(counted: Counted) -> DType:
+    return float32
+
+
+_CODES, _HIGH_CODES = Operand("codes", Role.INDEX), Operand("high codes", Role.INDEX)
+_FACTORS = Operand("gains and signs", Role.PARAMETER)
+
+
+@cache
+def _affine_signature(scale_dtype: DType) -> Signature:
+    scales, bias = Operand("scales", Role.PARAMETER, scale_dtype), Operand("bias", Role.PARAMETER)
+    return Signature((Operand("x"), _CODES, scales, bias, _FACTORS, _HIGH_CODES, Operand("residual")), _dtype_of_x)
 
 
 class QuantizedAffine(NamedTuple):
@@ -32,8 +51,8 @@ class QuantizedAffine(NamedTuple):
     activation: str | None
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return "x", CODES, SCALES, SHIFT, SIGNS, CODES, "residual"
+    def signature(self) -> Signature:
+        return _affine_signature(self.format.scale_dtype)
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         return Affine(self.name, False, None).result_shape([shapes[0], self.weight_shape, None, shapes[-1]])
@@ -58,7 +77,7 @@ class QuantizedAffine(NamedTuple):
                 x = rotated
             elif factors is not None:
                 scaled = borrow(x.shape)
-                yield elementwise("multiply", [x, factors], scaled)
+                yield apply("multiply", [x, factors], scaled)
                 x = scaled
             matrices: list[Any] = []
             for view in (x, residual and residual.broadcast(out.shape)):
@@ -92,8 +111,9 @@ class QuantizedTake(NamedTuple):
     block: int | None
 
     @property
-    def operand_names(self) -> tuple[str, ...]:
-        return CODES, IDS, CODES, SCALES, SIGNS
+    def signature(self) -> Signature:
+        scales = Operand("scales", Role.PARAMETER, self.format.scale_dtype)
+        return Signature((_CODES, Operand("ids", Role.INDEX), _HIGH_CODES, scales, _FACTORS), _always_float32)
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         return (*shapes[1], self.weight_shape[1])
@@ -117,6 +137,6 @@ class QuantizedTake(NamedTuple):
                 rotation = Transform("ifwht", -1, "ortho", None, "natural", self.block, None)
                 yield from rotation.specs([decoded, factors], out, scratch)
             elif factors is not None:
-                yield elementwise("multiply", [decoded, factors], out)
+                yield apply("multiply", [decoded, factors], out)
             elif direct is None:
                 yield copy(decoded, out)

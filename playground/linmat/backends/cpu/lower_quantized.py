@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from ctypes import Structure
 
 from ...core.dtypes import float32
 from ...core.errors import OutOfMemoryError
@@ -32,12 +31,12 @@ def _require_short(width: int) -> None:
         )
 
 
-def rounding_of(spec: Quantize) -> Structure:
+def rounding_of(spec: Quantize) -> bytes:
     _require_short(spec.x.shape[1])
     return abi.rounding(spec)
 
 
-def plan_of(spec: QuantizedGemm) -> Structure:
+def plan_of(spec: QuantizedGemm) -> bytes:
     """The product's b has one address for a whole column, since the kernels find their own way along packed rows."""
     x, codes = spec.x, spec.codes
     if spec.x_scales is not None:
