@@ -91,6 +91,7 @@ class EveryNotebook:
         assert "Using the weights of all-MiniLM-L6-v2" in run_and_check(tab, "04-why-rotate.ipynb")["model"]
         assert_lines(tab, "outliers", tab.value("[*peaks.values()]"))
         assert_bars(tab, "errors", tab.value("[error for pair in errors.values() for error in pair.values()]"))
+        assert_bars(tab, "weights", tab.value("[*weight_errors.values()]"))
 
     def test_semantic_search(self, tab):
         run_and_check(tab, "05-semantic-search.ipynb")

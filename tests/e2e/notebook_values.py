@@ -65,7 +65,14 @@ def walsh_functions(model, matrices, signal, rebuilt, versions):
 
 
 def why_rotate(
-    model, tokens, y, x_rotated, y_rotated, errors, places="[layer.device == x.device == q.device == device]"
+    model,
+    tokens,
+    y,
+    x_rotated,
+    y_rotated,
+    errors,
+    weight_errors,
+    places="[layer.device == x.device == q.device == device]",
 ):
     assert places == [True]
     # This also shows that the recording is what the model computes.
@@ -73,14 +80,19 @@ def why_rotate(
     reference = Reference.from_file(model / "model.safetensors")
     reference.check(tokens, y, x_rotated, y_rotated)
 
-    eight, four, weights_only = errors.values()
+    eight, four = errors.values()
     exact = np.array(tokens) @ reference.weight.T
     simulated = _rounded(np.array(tokens), 127) @ _rounded(reference.weight, 127).T
     np.testing.assert_allclose(eight["not rotated"], 100 * relative_error(simulated, exact), rtol=0.01)
     # What the notebook's text claims.
     assert eight["rotated"] < eight["not rotated"] / 2
     assert four["rotated"] < four["not rotated"] * 0.8
-    assert 0.9 < weights_only["rotated"] / weights_only["not rotated"] < 1.1
+    nearest, rotated, without_samples, calibrated = weight_errors.values()
+    simulated = np.array(tokens) @ _rounded(reference.weight.reshape(-1, 64), 7).reshape(reference.weight.shape).T
+    np.testing.assert_allclose(nearest, 100 * relative_error(simulated, exact), rtol=0.01)
+    assert 0.9 < rotated / nearest < 1.1
+    assert without_samples < 0.9 * nearest
+    assert calibrated < 0.6 * nearest
 
 
 def _rounded(rows, top):
