@@ -55,9 +55,11 @@ if TYPE_CHECKING:
     from .layers.embedding import Embedding
     from .layers.executor import Executor
     from .layers.linear import Linear
+    from .layers.quantize import quantize
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
     from .ops.tuner import tune, tune_async
+    from .rounding.calibration import Calibration
 
 __version__ = VERSION
 wiring.connect()
@@ -66,6 +68,7 @@ released.keep_importable()
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
+    "Calibration": ".rounding.calibration",
     "DynamicExecutor": ".layers.dynamic",
     "Embedding": ".layers.embedding",
     "Executor": ".layers.executor",
@@ -77,6 +80,7 @@ _MODULE_OF = {
     "load_gguf": ".io.gguf",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
+    "quantize": ".layers.quantize",
     "save_safetensors": ".engine.saving",
     "tune": ".ops.tuner",
     "tune_async": ".ops.tuner",
@@ -102,6 +106,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
 __all__ = [
     "ArgumentError",
     "Array",
+    "Calibration",
     "DTypeError",
     "Device",
     "DeviceError",
@@ -149,6 +154,7 @@ __all__ = [
     "min",
     "no_downloads",
     "profile",
+    "quantize",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
