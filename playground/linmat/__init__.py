@@ -47,15 +47,21 @@ if TYPE_CHECKING:
     from . import display as display
     from . import torch as torch
     from .engine.capture import capture
+    from .engine.saving import save_safetensors
     from .interop.magic import load_ipython_extension
-    from .io.safetensors import load_safetensors, save_safetensors
+    from .io.gguf import load_gguf
+    from .io.layers import load
+    from .io.safetensors import load_safetensors
     from .layers.dynamic import DynamicExecutor
+    from .layers.embedding import Embedding
     from .layers.executor import Executor
     from .layers.linear import Linear
+    from .layers.quantize import quantize
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
     from .ops.functions import *  # noqa: F403
     from .ops.tuner import tune, tune_async
+    from .rounding.calibration import Calibration
 
 __version__ = VERSION
 wiring.connect()
@@ -64,15 +70,20 @@ released.keep_importable()
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
+    "Calibration": ".rounding.calibration",
     "DynamicExecutor": ".layers.dynamic",
+    "Embedding": ".layers.embedding",
     "Executor": ".layers.executor",
     "Linear": ".layers.linear",
     "QuantizedLinear": ".layers.quantized",
     "ShaderError": ".ops.custom",
     "capture": ".engine.capture",
+    "load": ".io.layers",
+    "load_gguf": ".io.gguf",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
-    "save_safetensors": ".io.safetensors",
+    "quantize": ".layers.quantize",
+    "save_safetensors": ".engine.saving",
     "tune": ".ops.tuner",
     "tune_async": ".ops.tuner",
     "wgsl_kernel": ".ops.custom",
@@ -97,11 +108,13 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
 __all__ = [
     "ArgumentError",
     "Array",
+    "Calibration",
     "DTypeError",
     "Device",
     "DeviceError",
     "DeviceLostError",
     "DynamicExecutor",
+    "Embedding",
     "Executor",
     "FormatError",
     "Linear",
@@ -132,6 +145,8 @@ __all__ = [
     "init",
     "layer_norm",
     "linear",
+    "load",
+    "load_gguf",
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
@@ -141,6 +156,7 @@ __all__ = [
     "min",
     "no_downloads",
     "profile",
+    "quantize",
     "rms_norm",
     "save_safetensors",
     "set_default_device",

@@ -19,6 +19,7 @@ from linmat.core.view import View
 from linmat.plan.specs import Gemm, Hadamard, Scratch
 
 from .checks import assert_exact, guarded, integers, product, transform, walsh
+from .formats import Format, random_layer
 from .matrix_stand_in import matrices_on
 from .targets import retargeted
 
@@ -95,6 +96,16 @@ def quantised(device, rng):
     assert_exact(layer(x), product(x, weight.T))
 
 
+def packed_tiles(device, rng):
+    x, (layer, weight) = integers(rng, 300, 40), random_layer(rng, Format(5, "levels"), 204, 40, device)
+    assert_exact(layer(x), product(x, weight.T))
+
+
+def packed_rows(device, rng):
+    ids, (layer, table) = rng.integers(0, 2000, 900), random_layer(rng, Format(5, "levels"), 2000, 72, device)
+    assert_exact(lm.Embedding.from_linear(layer)(ids), table[ids])
+
+
 def argmax(device, rng):
     x = integers(rng, 523, 128)
     assert_exact(lm.argmax(x, axis=1, device=device), x.argmax(1))
@@ -141,6 +152,8 @@ CASES = {
     "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
     "gemm_quantized": (quantised, {}),
+    "gemm_tiled, packed": (packed_tiles, {"forced": TILE}),
+    "dequantize": (packed_rows, {}),
 }
 """The name of a shader file, and what must be forced for the work to reach it."""
 

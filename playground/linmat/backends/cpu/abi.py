@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ...core.dtypes import DType, bfloat16, float16, float32, float64
+from ...core.formats import MOST_TABLE_BITS, SHIFTS, BlockFormat
 from ...core.special import erfc_series
 from ...core.view import Shape, View
-from ...plan.specs import Gemm, Hadamard, QuantizedGemm
+from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm
 from ...plan.symbols import pack
 
 MAX_BATCH_AXES = 6
@@ -79,9 +80,24 @@ def product(spec: Gemm, wide: DType) -> bytes:
     return pack(_product(spec, wide))
 
 
+def _format(format: BlockFormat, group: int) -> Fields:
+    yield from _integers(format.bits, format.low_bits, group, SHIFTS.index(format.shift), format.levels is not None)
+    yield from (("b", level) for level in _padded(format.levels or (), 1 << MOST_TABLE_BITS))
+
+
+def _dense_floats(view: View) -> View:
+    """Kernels walk packed rows end to end, so an axis of length 1 needs its dense stride too."""
+    return View.dense(float16 if view.dtype is float16 else float32, view.shape, view.slot)._replace(offset=view.offset)
+
+
 def quantized_product(outline: Gemm, spec: QuantizedGemm) -> bytes:
-    scales = _operands([spec.scales, spec.x_scales])
-    return pack([*_product(outline, float32), *_integers(spec.bits, spec.group), *scales])
+    rows = (view and _dense_floats(view) for view in (spec.codes, spec.high_codes, spec.scales))
+    return pack([*_product(outline, float32), *_format(spec.format, spec.group), *_operands([*rows, spec.x_scales])])
+
+
+def rounding(spec: Quantize) -> bytes:
+    operands = _operands([spec.x, _dense_floats(spec.codes), spec.scales])
+    return pack([*_integers(*spec.x.shape, spec.group, spec.largest), *operands])
 
 
 def transform(spec: Hadamard) -> bytes:

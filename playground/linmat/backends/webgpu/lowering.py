@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...plan.hadamard import unfused
 from ...plan.specs import (
+    Dequantize,
     Elementwise,
     Gather,
     Gemm,
@@ -42,6 +43,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_gemm.gemm(spec, target, scratch)
         case Quantize():
             return lower_quantized.quantize(spec, target, scratch)
+        case Dequantize():
+            return lower_quantized.dequantize(spec, target, scratch)
         case QuantizedGemm():
             return lower_quantized.product(spec, target, scratch)
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
