@@ -13,7 +13,8 @@ import linmat as lm
 from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
-from linmat.core.dtypes import bfloat16, bool_, float16, float32, float64, int32
+from linmat.core.dtypes import as_dtype, bfloat16, bool_, float16, float32, float64, int32
+from linmat.core.formats import SHIFTS, BlockFormat
 from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
@@ -21,7 +22,9 @@ from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
 from linmat.plan.reductions import reduce
-from linmat.plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
+from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
+
+from ..conformance.formats import COVERING
 
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
@@ -97,7 +100,17 @@ def specs():
     yield Quantize(dense(float32, (4, 32)), words, scales, 32, 7)
     for m, bits, dtype in itertools.product((1, 4), (4, 8), (*NARROW, int32)):
         x_scales = scales if dtype is int32 else None
-        yield QuantizedGemm(dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), bits, 32, x_scales)
+        yield QuantizedGemm(
+            dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), BlockFormat(bits, 32), 32, None, x_scales
+        )
+    for index, (bits, meaning, group, scale_dtype) in enumerate(COVERING):
+        levels = tuple(range(-128, -128 + (1 << bits))) if meaning == "levels" else None
+        format = BlockFormat(bits, group, as_dtype(scale_dtype), levels, meaning if meaning in SHIFTS else None)
+        rounded = index % 2 and format.group(32) == 32
+        x, out = dense(int32 if rounded else float16, (1 + index % 3, 32)), dense(float32, (1 + index % 3, 4))
+        yield QuantizedGemm(x, words, scales, out, format, format.group(32), words, scales if rounded else None)
+        if index % 3 == 0:
+            yield Dequantize(words, scales, out, format, format.group(32), words)
     for (x, out), when in zip(itertools.permutations(NARROW, 2), itertools.cycle(("signs_before", "signs_after"))):
         yield Hadamard(dense(x, (8, 2048)), dense(out, (8, 2048)), **{when: dense(x, (2048,)).broadcast((8, 2048))})
 

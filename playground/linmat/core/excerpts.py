@@ -16,6 +16,9 @@ import numpy as np
 from . import ram
 from .dtypes import NDArray
 
+WORTHWHILE_BYTES = 64 << 10
+"""A smaller tensor is not worth keeping its file open for."""
+
 # A process may have as few as 256 files open, and most of those belong to the program.
 _MAX_OPEN_FILES = 32
 _READ_BYTES = 16 << 20

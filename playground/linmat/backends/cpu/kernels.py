@@ -14,6 +14,7 @@ from ...plan import hadamard, products
 from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
 from ...plan.specs import (
+    Dequantize,
     Elementwise,
     Gather,
     Gemm,
@@ -58,6 +59,8 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, _gather, spec)]
         case Quantize():
             return [numpy_launch(name, quantized_numpy.quantize, spec)]
+        case Dequantize():
+            return [numpy_launch(name, quantized_numpy.dequantize, spec)]
         case QuantizedGemm():
             return [numpy_launch(name, quantized_numpy.product, spec)]
         case Elementwise():
