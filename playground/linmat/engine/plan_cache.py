@@ -58,7 +58,7 @@ plans: dict[Key, FlatPlan] = {}
 _planned: deque[Key] = deque()
 _instantiated: deque[Key] = deque()
 # Keeping such a plan costs half as much as making it. So few are kept, and a call that keeps coming soon has its turn.
-_turn_to_keep = itertools.cycle([False] * 16 + [True])
+_turn_to_keep = itertools.cycle([False] * 60 + [True])
 
 
 def plan_for(key: Key) -> FlatPlan:

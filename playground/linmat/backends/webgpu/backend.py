@@ -195,9 +195,10 @@ class WebGpuBackend(Backend):
                 if self._recorded is not None:
                     return self._recorded.append((dispatch, arguments, handles))
                 offset = self._parameters.offsets.get(params)
-                if offset is None:
-                    self._make_room(len(params))
+                while offset is None:
                     offset = self._parameters.add(params)
+                    if offset is None:
+                        self._make_room(len(params))
                 self._queue([(dispatch, offset, grid, handles)], work)
 
         return run

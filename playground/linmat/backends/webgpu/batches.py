@@ -11,6 +11,8 @@ from .driver import PARAMS_ALIGNMENT, PARAMS_BYTES, Driver
 
 T = TypeVar("T")
 
+_PADDING = [bytes(-used % PARAMS_ALIGNMENT) for used in range(PARAMS_ALIGNMENT)]
+
 
 class Parameters:
     """Each distinct block of parameters is uploaded once, and found again by its bytes.
@@ -29,9 +31,12 @@ class Parameters:
     def has_room(self, nbytes: int) -> bool:
         return len(self._blocks) + nbytes <= PARAMS_BYTES
 
-    def add(self, block: bytes) -> int:
+    def add(self, block: bytes) -> int | None:
+        """The block's offset, or None if the buffer is full."""
         offset = len(self._blocks)
-        self._blocks += block + bytes(-len(block) % PARAMS_ALIGNMENT)
+        if offset + len(block) > PARAMS_BYTES:
+            return None
+        self._blocks += block + _PADDING[len(block) % PARAMS_ALIGNMENT]
         self.offsets[block] = offset
         return offset
 
