@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..engine.profiling import Report
 from ..plan.gather import Put, Take
+from ..plan.operation import Operation
 from . import ids as indices
 
 
@@ -50,13 +52,26 @@ def gather(
     given = indices.operand(ids, f"{name}: ids")
     shape = tuple(table.shape) if hasattr(table, "shape") else host.coerce(table, f"{name}: table")[0].shape
     checked = not shape or indices.check_range(given, shape[normalize_axis(name, axis, shape)], name, wraps)
-    op = Take(name, axis, wraps, checked)
+    return look_up(Take(name, axis, wraps, checked), (table, given), ids, out, out_dtype, device, like, report)
+
+
+def look_up(
+    op: Operation,
+    operands: Sequence[Any],
+    ids: Any,
+    out: Any,
+    out_dtype: Any = None,
+    device: DeviceLike = None,
+    like: int | None = None,
+    report: Report | None = None,
+) -> Any:
+    """Runs an operation whose second operand is the `indices.operand` of the caller's `ids`."""
+    if not host.is_torch(ids):
+        return call(op, operands, out, out_dtype, device, like, report)
     # A tensor of ids went through the host to be checked, but it still decides the kind and place of the result.
-    is_tensor = host.is_torch(ids)
-    result = call(
-        op, (table, host.to_torch(given, int32) if is_tensor else given), out, out_dtype, device, like, report
-    )
-    return result.to(ids.device) if is_tensor and like is not None and out is None else result
+    table, given, *others = operands
+    result = call(op, (table, host.to_torch(given, int32), *others), out, out_dtype, device, like, report)
+    return result.to(ids.device) if like is not None and out is None else result
 
 
 def scatter(name: str, target: Array, ids: Any, values: Array, axis: int) -> None:

@@ -1,19 +1,22 @@
-"""The plan of a `QuantizedLinear`'s call: rotate, round the activations, and multiply by packed codes."""
+"""The plans of packed weights: the product of a `QuantizedLinear`, and the rows of an `Embedding`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType, float32, int32
+from ..core.formats import BlockFormat, padded
 from ..core.promotion import Counted, Operand, Role, Signature
-from ..core.view import Shape, View, ceil_div
-from .elementwise import copy
+from ..core.view import Shape, View
+from .elementwise import apply, copy
+from .gather import Take
 from .hadamard import Transform
 from .products import Affine
-from .specs import UNIT, Quantize, QuantizedGemm, Scratch, Spec
+from .specs import Dequantize, Quantize, QuantizedGemm, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
@@ -24,24 +27,24 @@ def _dtype_of_x(counted: Counted) -> DType:
     return counted.data[0].dtype
 
 
-_SIGNATURE = Signature(
-    (
-        Operand("x"),
-        Operand("codes", Role.INDEX),
-        Operand("scales", Role.PARAMETER),
-        Operand("bias", Role.PARAMETER),
-        Operand("signs", Role.MASK),
-        Operand("residual"),
-    ),
-    _dtype_of_x,
-)
+def _always_float32(counted: Counted) -> DType:
+    return float32
+
+
+_CODES, _HIGH_CODES = Operand("codes", Role.INDEX), Operand("high codes", Role.INDEX)
+_FACTORS = Operand("gains and signs", Role.PARAMETER)
+
+
+@cache
+def _affine_signature(scale_dtype: DType) -> Signature:
+    scales, bias = Operand("scales", Role.PARAMETER, scale_dtype), Operand("bias", Role.PARAMETER)
+    return Signature((Operand("x"), _CODES, scales, bias, _FACTORS, _HIGH_CODES, Operand("residual")), _dtype_of_x)
 
 
 class QuantizedAffine(NamedTuple):
     name: str
     weight_shape: Shape
-    bits: int
-    group_size: int | None
+    format: BlockFormat
     activation_bits: int | None
     block: int | None
     """The length of the rotation's blocks, if there is one."""
@@ -49,16 +52,15 @@ class QuantizedAffine(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        return _SIGNATURE
+        return _affine_signature(self.format.scale_dtype)
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         return Affine(self.name, False, None).result_shape([shapes[0], self.weight_shape, None, shapes[-1]])
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
-        x, codes, scales, bias, signs, residual = operands
+        x, codes, scales, bias, factors, high_codes, residual = operands
         (n, k), m = self.weight_shape, math.prod(out.shape[:-1])
-        padded = ceil_div(k, UNIT) * UNIT
-        group = self.group_size or padded
+        group, groups = self.format.group(k), self.format.groups(k)
         with ExitStack() as stack:
 
             def borrow(shape: Shape, ids: bool = False) -> View:
@@ -71,8 +73,12 @@ class QuantizedAffine(NamedTuple):
             if self.block is not None:
                 rotated = borrow(x.shape)
                 rotation = Transform("fwht", -1, "ortho", None, "natural", self.block, None)
-                yield from rotation.specs([x, signs], rotated, scratch)
+                yield from rotation.specs([x, factors], rotated, scratch)
                 x = rotated
+            elif factors is not None:
+                scaled = borrow(x.shape)
+                yield apply("multiply", [x, factors], scaled)
+                x = scaled
             matrices: list[Any] = []
             for view in (x, residual and residual.broadcast(out.shape)):
                 if view is not None and as_matrix(view) is None:
@@ -83,12 +89,56 @@ class QuantizedAffine(NamedTuple):
             (x, residual), x_scales = matrices, None
 
             if self.activation_bits is not None:
-                x_codes, x_scales = borrow((m, padded // 4), ids=True), borrow((m, ceil_div(k, group)))
+                x_codes, x_scales = borrow((m, groups * group // 4), ids=True), borrow((m, groups))
                 yield Quantize(x, x_codes, x_scales, group, largest_code(self.activation_bits))
-                x = x_codes
+                x = x_codes.narrow(1, 0, padded(k) // 4)
             direct = as_matrix(out)
             target = direct or borrow((m, n))
             bias = bias and bias.broadcast((m, n))
-            yield QuantizedGemm(x, codes, scales, target, self.bits, group, x_scales, bias, residual, self.activation)
+            yield QuantizedGemm(
+                x, codes, scales, target, self.format, group, high_codes, x_scales, bias, residual, self.activation
+            )
             if direct is None:
                 yield copy(View.dense(float32, out.shape, target.slot), out)
+
+
+class QuantizedTake(NamedTuple):
+    """weight[ids], in the original basis: gathers the packed rows, decodes them, and undoes the rotation."""
+
+    name: str
+    weight_shape: Shape
+    format: BlockFormat
+    block: int | None
+    checked: bool
+    """Whether the host has found the ids to be in range."""
+
+    @property
+    def signature(self) -> Signature:
+        scales = Operand("scales", Role.PARAMETER, self.format.scale_dtype)
+        return Signature((_CODES, Operand("ids", Role.INDEX), _HIGH_CODES, scales, _FACTORS), _always_float32)
+
+    def result_shape(self, shapes: Sequence[Any]) -> Shape:
+        return (*shapes[1], self.weight_shape[1])
+
+    def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
+        codes, ids, high_codes, scales, factors = operands
+        count, width = math.prod(ids.shape), self.weight_shape[1]
+        with ExitStack() as stack:
+            picked: list[Any] = []
+            for table in (codes, scales, high_codes):
+                rows = table and stack.enter_context(scratch.borrow(table.dtype, (*ids.shape, table.shape[1])))
+                if table is not None:
+                    yield from Take(self.name).specs([table, ids], rows, scratch)
+                picked.append(rows and rows.reshape((count, table.shape[1])))
+            codes, scales, high_codes = picked
+            direct = out.reshape((count, width)) if factors is None and out.dtype.itemsize <= 4 else None
+            target = direct or stack.enter_context(scratch.borrow(float32, (count, width)))
+            yield Dequantize(codes, scales, target, self.format, self.format.group(width), high_codes)
+            decoded = View.dense(float32, out.shape, target.slot)
+            if self.block is not None:
+                rotation = Transform("ifwht", -1, "ortho", None, "natural", self.block, None)
+                yield from rotation.specs([decoded, factors], out, scratch)
+            elif factors is not None:
+                yield apply("multiply", [decoded, factors], out)
+            elif direct is None:
+                yield copy(decoded, out)

@@ -14,7 +14,7 @@ from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
 from ...core.view import View, ceil_div
 from ...plan import hadamard, products
-from ...plan.specs import Gemm, Hadamard, QuantizedGemm, Scratch, Spec
+from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Scratch, Spec
 from ..protocol import Frozen, Launch
 from . import abi, lower_quantized, threads
 from .kernels import in_numpy
@@ -60,6 +60,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
     if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
         kernel = lower_quantized.kernel_for(spec, target.forced)
         return [_launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))]
+    if isinstance(spec, Quantize):
+        return [_launch(target.kernels, "quantize", float32, lower_quantized.rounding_of(spec))]
     return in_numpy(spec, scratch)
 
 
