@@ -6,6 +6,7 @@
 #define KERNEL(name) EXPAND_AND_JOIN(name, SUFFIX)
 
 #include "fwht.h"
+#include "normalize.h"
 #include "product_stream.h"
 #include "product_tiled.h"
 #if REAL_BYTES == 4

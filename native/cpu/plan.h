@@ -18,6 +18,7 @@ typedef ptrdiff_t isize;
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
 enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
+enum { SOFTMAX, LAYER_NORM, RMS_NORM };
 enum { OK, OUT_OF_MEMORY };
 
 // A batch of matrices in the buffer at `slot`, which is negative if there is none. Steps count elements.
@@ -69,6 +70,14 @@ typedef struct {
     Batch batch;
     Operand x, before, after, out;
 } Transform;
+
+// out = op(x) · weight + bias, for each row of length n. All rows share one weight and one bias.
+typedef struct {
+    double root_eps;
+    isize op, rows, n;
+    Batch batch;
+    Operand x, weight, bias, out;
+} Normalization;
 
 // A Python tuple of NumPy arrays. It is immutable and the caller holds it, so it can be read without the GIL.
 typedef const struct Buffers *Buffers;

@@ -11,8 +11,8 @@ from ...core.dtypes import DType, bfloat16, float16, float32, float64
 from ...core.formats import MOST_TABLE_BITS, SHIFTS, BlockFormat
 from ...core.special import erfc_series
 from ...core.view import Shape, View
-from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm
-from ...plan.symbols import pack
+from ...plan.specs import ROW_OPS, Gemm, Hadamard, Quantize, QuantizedGemm, RowOp
+from ...plan.symbols import apply, pack
 
 MAX_BATCH_AXES = 6
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
@@ -98,6 +98,12 @@ def quantized_product(outline: Gemm, spec: QuantizedGemm) -> bytes:
 def rounding(spec: Quantize) -> bytes:
     operands = _operands([spec.x, _dense_floats(spec.codes), spec.scales])
     return pack([*_integers(*spec.x.shape, spec.group, spec.largest), *operands])
+
+
+def normalization(spec: RowOp) -> bytes:
+    sizes = _integers(ROW_OPS.index(spec.op), *spec.x.shape[-2:])
+    operands = _operands([spec.x, spec.weight, spec.bias, spec.out])
+    return pack([*_doubles(apply(math.sqrt, spec.eps)), *sizes, *_batch(spec.x.shape), *operands])
 
 
 def transform(spec: Hadamard) -> bytes:

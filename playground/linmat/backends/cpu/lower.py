@@ -14,7 +14,8 @@ from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
 from ...core.view import View, ceil_div
 from ...plan import hadamard, products
-from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Scratch, Spec
+from ...plan.rows import views_of as row_views
+from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, RowOp, Scratch, Spec
 from ..protocol import Frozen, Launch
 from . import abi, lower_quantized, threads
 from .kernels import in_numpy
@@ -57,12 +58,19 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
         return [_product(spec, wide, target)]
     if isinstance(spec, Hadamard) and (wide := _precision(hadamard.views_of(spec).values())):
         return _transform(spec, wide, target, scratch)
+    if isinstance(spec, RowOp) and _shares_vectors(spec) and (wide := _precision(row_views(spec).values())):
+        return [_launch(target.kernels, "normalize", wide, abi.normalization(spec))]
     if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
         kernel = lower_quantized.kernel_for(spec, target.forced)
         return [_launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))]
     if isinstance(spec, Quantize):
         return [_launch(target.kernels, "quantize", float32, lower_quantized.rounding_of(spec))]
     return in_numpy(spec, scratch)
+
+
+def _shares_vectors(spec: RowOp) -> bool:
+    """Whether all rows have the same weight and bias."""
+    return not any(any(view.strides[:-1]) for view in (spec.weight, spec.bias) if view)
 
 
 def _precision(views: Iterable[View]) -> DType | None:
