@@ -7,11 +7,12 @@ import json
 import platform
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from . import backends
-from .core.errors import DeviceError, LinmatError
+from .core.errors import ArgumentError, DeviceError, LinmatError
 from .core.version import VERSION
 from .engine.device import default_device, devices, of_kind
 
@@ -39,10 +40,13 @@ def info() -> int:
     return 0
 
 
-def bench(device: str | None, as_json: bool, quiet: bool) -> int:
-    from .bench import run
+def bench(device: str | None, as_json: bool, quiet: bool, sweeps: bool, **drawing: Any) -> int:
+    from .bench import run, sweep
 
-    results = run(device, progress=not quiet)
+    given = {name: value for name, value in drawing.items() if value is not None}
+    if given and not sweeps:
+        raise ArgumentError("--seed, --count and --no-pytorch are options of a sweep. Add --sweep.")
+    results = sweep(device, progress=not quiet, **given) if sweeps else run(device, progress=not quiet)
     print(json.dumps(results.to_dict(), indent=2) if as_json else results)
     return 0
 
@@ -57,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--device", help="a name that `linmat info` lists (default: the default device)")
     timing.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of a table")
     timing.add_argument("--quiet", action="store_true", help="show no progress")
+    timing.add_argument("--sweep", dest="sweeps", action="store_true", help="time many drawn shapes, and list the worst")
+    timing.add_argument("--seed", type=int, help="what the sweep's shapes are drawn from (default: 0)")
+    timing.add_argument("--count", type=int, help="how many shapes the sweep draws (default: 200)")
+    timing.add_argument(
+        "--no-pytorch", dest="pytorch", action="store_false", default=None, help="leave PyTorch out of the sweep"
+    )
     timing.set_defaults(run=bench)
     return parser
 

@@ -26,8 +26,12 @@ class Clock:
     async def read(self, array: Array) -> NDArray:
         return array.numpy()
 
-    async def seconds(self, step: Callable[[int], object], runs: int = 3) -> float:
-        """The median time of a call. `step` gets a count that never repeats, with which to rotate its data."""
+    async def seconds(self, step: Callable[[int], object], runs: int = 3, length: float | None = None, idle: float = 0) -> float:
+        """The median time of a call. `step` gets a count that never repeats, with which to rotate its data.
+
+        A run lasts `length` seconds. `idle` is what a wait takes with nothing queued, and is left out.
+        """
+        length = RUN_SECONDS if length is None else length
         count = itertools.count()
 
         async def timed(calls: int) -> float:
@@ -35,14 +39,15 @@ class Clock:
             for _ in range(calls):
                 step(next(count))
             await self.wait()
-            return perf_counter() - start
+            spent = perf_counter() - start
+            return max(spent - idle, spent / 10)
 
         await timed(1)  # Compiles, and waits for whatever came before.
         calls = 1
         elapsed = await timed(calls)
-        while elapsed < RUN_SECONDS and calls < _MAX_CALLS:
+        while elapsed < length and calls < _MAX_CALLS:
             # It aims past the mark, so that the next run is likely to be long enough.
-            growth = 1.3 * RUN_SECONDS / max(elapsed, 1e-4)
+            growth = 1.3 * length / max(elapsed, 1e-4)
             calls = min(math.ceil(calls * growth), _MAX_CALLS)
             elapsed = await timed(calls)
         further = [await timed(calls) for _ in range(runs - 1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,6 +15,18 @@ from ..display import charts, markup
 from ..engine.device import Device
 
 _HEADER = ("Work", "Shape", "Time", "GFLOP/s", "GB/s", "vs NumPy", "vs copy")
+SOFTWARE_NOTE = "This is a software adapter: the CPU stands in for a GPU, so these figures say nothing about one."
+
+
+def as_text(table: Sequence[Sequence[str]]) -> str:
+    """In plain ASCII, which survives any terminal and any pipe."""
+    rows = [[cell.replace("×", "x").replace("µ", "u") for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def described(device: Device) -> dict[str, Any]:
+    return {name: getattr(device, name) for name in ("name", "kind", "description", "is_software")}
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Results:
             "python": platform.python_version(),
             "numpy": np.__version__,
             "cpu_threads": get_num_threads(),
-            "device": {name: getattr(self.device, name) for name in ("name", "kind", "description", "is_software")},
+            "device": described(self.device),
             "copy_gb_per_s": self.copy_gb_per_s,
             "peak_gflop_per_s": self.peak_gflop_per_s,
             "measurements": [{**asdict(row), "shape": list(row.shape)} for row in self.measurements],
@@ -95,15 +108,11 @@ class Results:
 
     def _notes(self) -> list[str]:
         notes = ["Ratios are of speeds, so more is better. Results were checked against float64."]
-        software = "This is a software adapter: the CPU stands in for a GPU, so these figures say nothing about one."
-        return [software, *notes] if self.device.is_software else notes
+        return [SOFTWARE_NOTE, *notes] if self.device.is_software else notes
 
     def __repr__(self) -> str:
-        # Plain ASCII, which survives any terminal and any pipe.
-        rows = [[cell.replace("×", "x").replace("µ", "u") for cell in row] for row in (_HEADER, *self._cells())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        return "\n".join([f"{self.device}: {self.device.description}", "", *lines, "", *self._notes()])
+        table = as_text([_HEADER, *self._cells()])
+        return "\n".join([f"{self.device}: {self.device.description}", "", table, "", *self._notes()])
 
     def _repr_html_(self) -> str:
         rows = [

@@ -5,6 +5,7 @@
   const MAX_BIND_GROUPS = 4096;
   const MAX_KEPT_STAGING = 64 << 20;
   const MAX_UNSENT_BYTES = 8 << 20;
+  const UPLOAD_STAGES = 4;
   const STORAGE_PATIENCE_MS = 3000;
   const NO_ROOM = "no room: ";
   const MATRICES = "chromium-experimental-subgroup-matrix";
@@ -46,6 +47,8 @@
     // Errors arrive after the call that caused them. A read waits for these, so it never returns dropped work's zeros.
     verdicts = new Set();
     unsentBytes = 0;
+    // Buffers that large uploads pass through, the longest unused first. Each is mapped again once the GPU has read it.
+    stages = [];
     params = null;
     staging = null;
     queries = null;
@@ -139,6 +142,33 @@
       });
     }
 
+    // Promises that `writeStaged` will find a free stage, or that there is room for one more.
+    async awaitStage() {
+      if (this.stages.length >= UPLOAD_STAGES) await this.stages[0].mapping;
+    }
+
+    // `write`, for pieces of one size. writeBuffer would take fresh memory for each, in both of the browser's processes.
+    writeStaged(id, offset, data) {
+      this.run(() => withBytes(data, (bytes) => {
+        const size = bytes.length;
+        const usage = GPUBufferUsage.MAP_WRITE | GPUBufferUsage.COPY_SRC;
+        const buffer = this.stages[0]?.free
+          ? this.stages.shift().buffer
+          : this.device.createBuffer({ size, usage, mappedAtCreation: true });
+        new Uint8Array(buffer.getMappedRange()).set(bytes);
+        buffer.unmap();
+        const encoder = this.device.createCommandEncoder();
+        encoder.copyBufferToBuffer(buffer, 0, this.objects.get(id), offset, size);
+        this.device.queue.submit([encoder.finish()]);
+        const stage = { buffer, free: false };
+        stage.mapping = this.map(buffer, size, GPUMapMode.WRITE, "an upload").then((failure) => {
+          if (failure) this.fail(failure);
+          stage.free = !failure;
+        });
+        this.stages.push(stage);
+      }));
+    }
+
     createPipeline(id, code, access, answer) {
       return this.run(() => {
         const types = ["uniform", ...[...access].map((mode) => (mode === "w" ? "storage" : "read-only-storage"))];
@@ -226,7 +256,7 @@
         const encoder = this.device.createCommandEncoder();
         encoder.copyBufferToBuffer(this.objects.get(sourceId), offset, staging, 0, size);
         this.device.queue.submit([encoder.finish()]);
-        mapped = this.map(staging, size);
+        mapped = this.map(staging, size, GPUMapMode.READ, "a read");
       }, "a read failed: ");
       const verdicts = Promise.all(this.verdicts);
       const [noRoom, notCopied, notMapped] = await Promise.all([refusal, copied, mapped, verdicts]);
@@ -237,14 +267,14 @@
     }
 
     // Promises a failure, or "".
-    async map(staging, size) {
+    async map(staging, size, mode, purpose) {
       // Firefox looks for finished work at each submit, and otherwise only every 100 ms.
       const nudging = /Firefox/.test(navigator.userAgent) && setInterval(() => this.device.queue.submit([]), 1);
       try {
-        await staging.mapAsync(GPUMapMode.READ, 0, size);
+        await staging.mapAsync(mode, 0, size);
         return "";
       } catch (error) {
-        return `a read failed: ${error.message}`;
+        return `${purpose} failed: ${error.message}`;
       } finally {
         if (nudging) clearInterval(nudging);
       }

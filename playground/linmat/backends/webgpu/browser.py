@@ -22,6 +22,9 @@ from .driver import LIMIT_NAMES, PARAMS_BYTES, Batch, CompileError, Driver, Foun
 # Allocations from this size on wait for the browser's answer, so that running out of memory spares the other arrays.
 _CHECKED_ALLOCATION = 16 << 20
 
+# Where a call can block, a large upload passes through a few mapped buffers of this size, which are used in turn.
+_STAGE_BYTES = 8 << 20
+
 # How browser.js starts the answer to a read that found no memory to go through. The device is unharmed.
 _NO_ROOM = "no room: "
 
@@ -148,7 +151,12 @@ class BrowserDriver:
         self._js.release(buffer)
 
     def write(self, buffer: Any, offset: int, data: NDArray) -> None:
-        self._js.write(buffer, offset, data)
+        staged = data.size - data.size % _STAGE_BYTES if data.size >= _STAGE_BYTES and can_run_sync() else 0
+        for start in range(0, staged, _STAGE_BYTES):
+            run_sync(self._js.awaitStage())
+            self._js.writeStaged(buffer, offset + start, data[start : start + _STAGE_BYTES])
+        if staged < data.size:
+            self._js.write(buffer, offset + staged, data[staged:])
 
     def _compile(self, source: str, written: Sequence[bool], answer: bool) -> tuple[_Object, Any]:
         pipeline = _Object(next(self._ids), self._dropped)
