@@ -180,7 +180,7 @@ class Bench:
         return title, self.cell(f"cumsum, {title}", lambda _: ours.cumsum(axis), lambda _: theirs.cumsum(axis), 20, 2)
 
     def paces(self):
-        changes = [{}, {"waves": 1}, {"waves": 16}, {"least_turns": 1}, {"least_turns": 2}, {"least_turns": 8}]
+        changes = [{}, {"waves": 1}, {"waves": 4}, {"least_turns": 1}, {"least_turns": 2}, {"least_turns": 8}]
         changes += [{"line_bytes": 64}, {"line_bytes": 256}, {"line_bytes": 512}, {"unroll": 2}, {"unroll": 8}]
 
         def cell(layout):

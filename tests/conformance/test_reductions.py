@@ -13,9 +13,18 @@ from linmat.engine import plan_cache
 
 from .checks import assert_exact, assert_within, dtypes_of, guarded, integers, placed, rounded
 from .layouts import every_dtype, scattered
-from .targets import retargeted
+from .targets import CPUS, SELECTED, open_target, retargeted
 
 NAMES = ("sum", "mean", "max", "min", "var", "std", "argmax", "argmin", "any", "all")
+
+
+# The other CPU targets run the same NumPy code, and the other WebGPU targets the same shaders.
+ALIKE = [*CPUS[1:], *[name for name in SELECTED if name.startswith("webgpu")][:-1]]
+
+
+@pytest.fixture(params=[name for name in SELECTED if name not in ALIKE])
+def device(request):
+    return open_target(request.param)
 
 
 def reference(name, x, axis=None, keepdims=False, **options):

@@ -33,7 +33,7 @@ class Pace(NamedTuple):
     """A thread adds its turns up one after another, so this bounds the rounding error too."""
     least_turns: int = 4
     """A stretch shorter than this would not repay the further pass."""
-    waves: int = 4
+    waves: int = 2
     """How many times the teams should fill the GPU, where the work allows."""
     line_bytes: int = 128
     """Where rows lie side by side, neighbouring threads should read this much in one piece."""

@@ -44,7 +44,7 @@ def _passes(whole: Pass, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     along = 16 // x.dtype.itemsize
     # Each row of a run has a state in registers, so a run of booleans stops at eight.
     vector = x.has_runs(-2, min(along, 8))
-    across = min(along, 8) if vector else 4
+    across = min(along, 8) if vector else 2 if x.shape[-2] <= 2 else 4
     resident = target.multiprocessors * _RESIDENT_PER_MULTIPROCESSOR
     layout = teams.layout(x, teams.Loads(along, across, vector), resident, teams.PACE)
     loads = (along, True) if layout.along else (across, vector)
