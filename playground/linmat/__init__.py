@@ -33,11 +33,14 @@ from .engine.downloads import no_downloads
 from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
-from .ops.creation import asarray, empty, zeros
+from .ops.arranging import broadcast_to, expand_dims, flip, permute_dims, reshape, squeeze
+from .ops.creation import array, asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
+from .ops.filling import arange, empty_like, eye, full, full_like, ones, ones_like, zeros_like
 from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
+from .ops.joining import concat, stack
 from .ops.products import gemm, linear, matmul
 from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
@@ -47,15 +50,21 @@ if TYPE_CHECKING:
     from . import display as display
     from . import torch as torch
     from .engine.capture import capture
+    from .engine.saving import save_safetensors
     from .interop.magic import load_ipython_extension
-    from .io.safetensors import load_safetensors, save_safetensors
+    from .io.gguf import load_gguf
+    from .io.layers import load
+    from .io.safetensors import load_safetensors
     from .layers.dynamic import DynamicExecutor
+    from .layers.embedding import Embedding
     from .layers.executor import Executor
     from .layers.linear import Linear
+    from .layers.quantize import quantize
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
     from .ops.functions import *  # noqa: F403
     from .ops.tuner import tune, tune_async
+    from .rounding.calibration import Calibration
 
 __version__ = VERSION
 wiring.connect()
@@ -64,15 +73,20 @@ released.keep_importable()
 # Imported on first use, which keeps `import linmat` quick.
 _SUBMODULES = ("bench", "display", "layers", "torch")
 _MODULE_OF = {
+    "Calibration": ".rounding.calibration",
     "DynamicExecutor": ".layers.dynamic",
+    "Embedding": ".layers.embedding",
     "Executor": ".layers.executor",
     "Linear": ".layers.linear",
     "QuantizedLinear": ".layers.quantized",
     "ShaderError": ".ops.custom",
     "capture": ".engine.capture",
+    "load": ".io.layers",
+    "load_gguf": ".io.gguf",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
-    "save_safetensors": ".io.safetensors",
+    "quantize": ".layers.quantize",
+    "save_safetensors": ".engine.saving",
     "tune": ".ops.tuner",
     "tune_async": ".ops.tuner",
     "wgsl_kernel": ".ops.custom",
@@ -97,11 +111,13 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
 __all__ = [
     "ArgumentError",
     "Array",
+    "Calibration",
     "DTypeError",
     "Device",
     "DeviceError",
     "DeviceLostError",
     "DynamicExecutor",
+    "Embedding",
     "Executor",
     "FormatError",
     "Linear",
@@ -112,17 +128,27 @@ __all__ = [
     "ShapeError",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
+    "array",
     "asarray",
+    "broadcast_to",
     "capture",
+    "concat",
     "cuda_stream",
     "cumulative_sum",
     "default_device",
     "devices",
     "empty",
     "empty_cache",
+    "empty_like",
+    "expand_dims",
+    "eye",
+    "flip",
     "from_dlpack",
+    "full",
+    "full_like",
     "fuse",
     "fwht",
     "gemm",
@@ -132,6 +158,8 @@ __all__ = [
     "init",
     "layer_norm",
     "linear",
+    "load",
+    "load_gguf",
     "load_ipython_extension",
     "load_safetensors",
     "matmul",
@@ -140,12 +168,19 @@ __all__ = [
     "memory_in_use",
     "min",
     "no_downloads",
+    "ones",
+    "ones_like",
+    "permute_dims",
     "profile",
+    "quantize",
+    "reshape",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "squeeze",
+    "stack",
     "std",
     "sum",
     "synchronize",
@@ -158,6 +193,7 @@ __all__ = [
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",
+    "zeros_like",
 ]
 
 # Each row of the table of scalar functions is public under its own name.
