@@ -34,6 +34,7 @@ from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
 from .ops.arranging import broadcast_to, expand_dims, flip, permute_dims, reshape, squeeze
+from .ops.attention import attention, rope, rope_and_cache
 from .ops.creation import array, asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
 from .ops.filling import arange, empty_like, eye, full, full_like, ones, ones_like, zeros_like
@@ -133,6 +134,7 @@ __all__ = [
     "argmin",
     "array",
     "asarray",
+    "attention",
     "broadcast_to",
     "capture",
     "concat",
@@ -175,6 +177,8 @@ __all__ = [
     "quantize",
     "reshape",
     "rms_norm",
+    "rope",
+    "rope_and_cache",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",

@@ -18,7 +18,8 @@ from linmat.core.dtypes import float32
 from linmat.core.view import View
 from linmat.plan.specs import Gemm, Hadamard, Scratch
 
-from .checks import assert_exact, guarded, integers, product, transform, walsh
+from .attention_checks import assert_attention, assert_rotated
+from .checks import assert_exact, guarded, integers, normal, product, transform, walsh
 from .formats import Format, random_layer
 from .matrix_stand_in import matrices_on
 from .targets import retargeted
@@ -126,7 +127,26 @@ def top_k(rows, n, k, device, rng):
     assert_exact(lm.top_k(x, k, device=device)[1], np.argsort(-x, kind="stable")[:, :k])
 
 
+def attention(heads, queries, keys, device, rng):
+    q, k, v = normal(rng, 2 * heads, queries, 16), normal(rng, heads, keys, 16), normal(rng, heads, keys, 16)
+    length = lm.asarray([keys - 3], "int32", device)
+    result = lm.attention(*(lm.asarray(x, "float32", device) for x in (q, k, v)), causal=True, length=length)
+    assert_attention(result, q, k, v, causal=True, length=keys - 3)
+
+
+def rope(device, rng):
+    qkv, cache = normal(rng, 4, 523, 64), lm.zeros((2, 1, 523, 64), "float32", device)
+    positions = rng.permutation(523)
+    q = lm.rope_and_cache(lm.asarray(qkv, "float32", device), positions, cache)
+    assert_rotated(q, qkv[:2], positions)
+    assert_rotated(cache.numpy()[0][:, positions], qkv[2:3], positions)
+    assert_exact(cache.numpy()[1][:, positions], qkv[3:])
+
+
 CASES = {
+    "attention_stream": (partial(attention, 5, 2, 2100), {}),
+    "attention_join": (partial(attention, 20, 25, 2100), {}),
+    "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
     "gemm_small": (partial(linear, 300, 4, 204, "float32"), {"forced": Small()}),

@@ -18,10 +18,12 @@ from linmat.core.formats import SHIFTS, BlockFormat
 from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
+from linmat.plan.attention import Attend
 from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
 from linmat.plan.reductions import reduce
+from linmat.plan.rotary import Rotate, RotateAndCache
 from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
 
 from ..conformance.formats import COVERING
@@ -65,6 +67,23 @@ def reductions():
         yield from (TopK(dense(dtype, (2, 5000)), dense(dtype, (2, k)), dense(int32, (2, k))) for k in (50, 5000))
 
 
+def attention():
+    """Each kernel, with each sort of mask and of load."""
+    dense, scratch = View.dense, Scratch(6)
+    for dtype, queries, keys, width, mask in [
+        (float16, 1, 64, 64, None),
+        (float64, 2, 5000, 7, dense(bool_, (5000,))),
+        (float32, 100, 100, 80, dense(float32, (100,))),
+        (bfloat16, 100, 100, 64, None),
+    ]:
+        q, k = dense(dtype, (2, queries, width)), dense(dtype, (1, keys, width))
+        yield from Attend("attention").specs([q, k, k, mask, dense(int32, ())], q, scratch)
+    x, positions = dense(float32, (3, 1, 8)), dense(int32, (1,))
+    rotate, scratch.results = Rotate("rope", 10.0, None, False), [dense(float32, (1, 1, 8))]
+    yield from rotate._replace(interleaved=True).specs([x, positions], x._replace(dtype=float64), scratch)
+    yield from RotateAndCache("cache", rotate, (), True).specs([x, positions], dense(float16, (2, 1, 4, 8)), scratch)
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
@@ -82,6 +101,7 @@ def specs():
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
     yield from reductions()
+    yield from attention()
     yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:

@@ -146,7 +146,8 @@ def _held(operand: Operand, kind: Kind | None, sums: DType) -> DType | None:
 def _count(name: str, signature: Signature, kinds: Sequence[Kind | None], may_widen: bool) -> Counted:
     given = [(operand, kind) for operand, kind in zip(signature.operands, kinds, strict=False) if kind is not None]
     for operand, kind in given:
-        if kind.origin is Origin.ARRAY and not (kind.dtype.is_float or signature.exact or operand.role is Role.INDEX):
+        declared = signature.exact or operand.role is Role.INDEX or kind.dtype is operand.held
+        if kind.origin is Origin.ARRAY and not (kind.dtype.is_float or declared):
             raise DTypeError(f'{name}: {operand.name} is {kind.dtype} but must be floats. Use astype("float32").')
 
     values = [kind for operand, kind in given if operand.role in (Role.DATA, Role.PARAMETER)]

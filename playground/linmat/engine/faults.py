@@ -9,7 +9,11 @@ import numpy as np
 from ..backends.protocol import Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import IndexingError
+from ..plan.attention import wrong_length
 from ..plan.specs import FAULT_WORDS
+
+# What `Attention` notes in the first word.
+_WRONG_LENGTH = 2
 
 _notes: weakref.WeakKeyDictionary[Backend, Buffer] = weakref.WeakKeyDictionary()
 
@@ -59,6 +63,11 @@ def _raise_if_noted(backend: Backend, words: NDArray) -> None:
     noted, index, length, _ = words.tolist()
     if noted:
         backend.write(note_of(backend), np.zeros_like(words))
+        if noted == _WRONG_LENGTH:
+            raise IndexingError(
+                f"{wrong_length(index, length)} It was on the device, in a call since the last read, so it shows only "
+                "now. That call gave zeros."
+            )
         raise IndexingError(
             f"index {index} is out of range for an axis of length {length}. It was computed on the device, in a call "
             "since the last read, so it shows only now. That call took zeros for it, or did not write it."

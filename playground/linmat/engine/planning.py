@@ -13,9 +13,8 @@ from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.promotion import Kind, Origin, Outcome, decide
 from ..core.view import View
 from ..plan import elementwise, symbols
-from ..plan.bases import Base
 from ..plan.operation import Operation
-from ..plan.specs import Scratch, Spec
+from ..plan.specs import Constant, Scratch, Spec
 from . import faults, host
 from .device import Device, resolve
 
@@ -196,8 +195,8 @@ def _constant(backend: Backend, matrix: tuple[Any, ...]) -> Buffer:
 
 
 @lru_cache(maxsize=32)
-def _matrix_on(backend: Backend, base: Base, dtype: DType) -> Buffer:
-    values = base.matrix.astype(dtype.storage)
+def _matrix_on(backend: Backend, constant: Constant, dtype: DType) -> Buffer:
+    values = constant.matrix.astype(dtype.storage)
     buffer = backend.allocate(values.nbytes)
     backend.write(buffer, values)
     return buffer

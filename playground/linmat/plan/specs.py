@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
-from ..core.dtypes import DType, int32
+from ..core.dtypes import DType, NDArray, int32
 from ..core.formats import BlockFormat
 from ..core.view import Shape, View
 from .bases import Base
@@ -256,8 +256,58 @@ class Dequantize:
     high_codes: View | None = None
 
 
+@dataclass(frozen=True)
+class Attention:
+    """out = softmax(scale · q @ k.T + mask) @ v, over the keys that each query sees. One that sees none gives zeros.
+
+    `q` and `out` are (*batch, members, queries, width): the members are the heads that share their keys. `k` and `v`
+    are (*batch, 1, keys, width), and `mask` is (*batch, members, queries, keys). There is at least one batch axis and
+    one key. The values may have a width of their own. A bool mask hides a key with False, and a float one with -inf.
+    """
+
+    q: View
+    k: View
+    v: View
+    out: View
+    scale: float
+    causal: bool = False
+    """If set, the last query sees all the keys that count, and each earlier one a key fewer."""
+    mask: View | None = None
+    length: View | None = None
+    """int32, (*batch, 1, 1, 1): how many keys count. The others are not read."""
+    faults: View | None = None
+    """Comes with `length`. One out of range counts as 0, and a GPU notes here 2, the length and the number of keys.
+    A CPU raises the error itself."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns pair i of each row of `x` by its position times `turns[i]`.
+
+    `x`, `positions` and `out` are (*batch, heads, tokens, width), with at least one batch axis. The int32 positions
+    have no stride along a row. `turns` is dense int32, (width / 2, 2): the lower and the upper word of a fraction of a
+    whole turn, in units of 2⁻⁶⁴. `x` may equal `out`.
+    """
+
+    x: View
+    positions: View
+    turns: View
+    out: View
+    interleaved: bool = False
+    """Whether pair i is the elements 2i and 2i + 1, rather than i and i + width / 2."""
+    keys: View | None = None
+    values: View | None = None
+    """If set, both are (*batch, kv_heads, capacity, width), and differ only in their offsets. `x` and `positions` then
+    have 2 · kv_heads more heads than `out`. The first half are turned and the others copied, to the rows of `keys` and
+    of `values` that their positions name."""
+    faults: View | None = None
+    """Comes with those, as in `Gather`."""
+
+
 Spec: TypeAlias = (
     Gemm
+    | Attention
+    | Rope
     | Hadamard
     | Reorder
     | Elementwise
@@ -273,11 +323,18 @@ Spec: TypeAlias = (
 )
 
 
+class Constant(Protocol):
+    """A hashable description of a small matrix that kernels read, such as a `Base`."""
+
+    @property
+    def matrix(self) -> NDArray: ...
+
+
 class Scratch:
     """The temporary buffers of one call. They take the slots from `first_slot` on."""
 
     def __init__(self, first_slot: int) -> None:
-        self.slots: list[int | tuple[Base, DType] | tuple[()]] = []
+        self.slots: list[int | tuple[Constant, DType] | tuple[()]] = []
         """A size in bytes, a matrix that the buffer always holds, or () for the device's note of faults."""
         self.results: list[View] = []
         """The results after the first, of an operation that has several."""
@@ -314,9 +371,9 @@ class Scratch:
         self.slots.append(())
         return View.dense(int32, (FAULT_WORDS,), self._first_slot + len(self.slots) - 1)
 
-    def constant(self, base: Base, dtype: DType) -> View:
-        self.slots.append((base, dtype))
-        return View.dense(dtype, (base.order, base.order), self._first_slot + len(self.slots) - 1)
+    def constant(self, constant: Constant, dtype: DType) -> View:
+        self.slots.append((constant, dtype))
+        return View.dense(dtype, constant.matrix.shape, self._first_slot + len(self.slots) - 1)
 
     @contextmanager
     def borrow_like(self, dtype: DType, model: View) -> Iterator[View]:

@@ -10,10 +10,11 @@ from ...core.dtypes import DType, NDArray, accumulator, decode, encode
 from ...core.errors import IndexingError
 from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
-from ...plan import hadamard, products
+from ...plan import attention, hadamard, products, rotary
 from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
 from ...plan.specs import (
+    Attention,
     Dequantize,
     Elementwise,
     Gather,
@@ -23,6 +24,7 @@ from ...plan.specs import (
     QuantizedGemm,
     Reduce,
     Reorder,
+    Rope,
     RowFormula,
     RowOp,
     Scan,
@@ -31,7 +33,7 @@ from ...plan.specs import (
     TopK,
 )
 from ..protocol import Launch
-from . import formulas, quantized_numpy, reductions
+from . import attention_numpy, formulas, quantized_numpy, reductions
 from .blocks import BLOCK, Buffers, bits, load, numpy_launch, store, whole_rows
 from .rows import normalize, softmax
 
@@ -49,6 +51,13 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [launch for part in hadamard.two_passes(spec, BLOCK, scratch) for launch in in_numpy(part, scratch)]
         case Hadamard():
             return [numpy_launch(name, _hadamard, spec, accumulator(spec.x.dtype, spec.out.dtype))]
+        case Attention():
+            wide = accumulator(*(view.dtype for view in attention.views_of(spec).values()))
+            return [numpy_launch(name, attention_numpy.attention, spec, wide)]
+        case Rope() if spec.keys is not None:
+            return [launch for part in rotary.unfused(spec, scratch) for launch in in_numpy(part, scratch)]
+        case Rope():
+            return [numpy_launch(name, attention_numpy.rope, spec, accumulator(spec.x.dtype, spec.out.dtype))]
         case Reorder():
             return [numpy_launch(name, _reorder, spec)]
         case Reduce() | Scan() | TopK():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...plan.hadamard import unfused
 from ...plan.specs import (
+    Attention,
     Dequantize,
     Elementwise,
     Gather,
@@ -15,6 +16,7 @@ from ...plan.specs import (
     QuantizedGemm,
     Reduce,
     Reorder,
+    Rope,
     RowFormula,
     RowOp,
     Scan,
@@ -23,6 +25,7 @@ from ...plan.specs import (
     TopK,
 )
 from . import (
+    lower_attention,
     lower_base,
     lower_elementwise,
     lower_fwht,
@@ -53,6 +56,10 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
             return (work for part in unfused(spec, scratch) for work in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
+        case Attention():
+            return lower_attention.attention(spec, target, scratch)
+        case Rope():
+            return lower_attention.rope(spec)
         case Reorder():
             return lower_elementwise.reorder(spec)
         case RowOp():
