@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import linmat as lm
 
@@ -172,23 +171,23 @@ class MiniLM:
         finally:
             self._inputs = None
 
-    def _encode(self, texts: Sequence[str], depth: int) -> tuple[lm.Array, NDArray[np.float32]]:
+    def _encode(self, texts: Sequence[str], depth: int) -> tuple[lm.Array, lm.Array]:
         """The output of the first `depth` blocks, and a 1 for each token that is not padding."""
         tokens = [self.tokenizer(text) for text in texts]
         batch, length = len(tokens), max(map(len, tokens), default=1)
         ids = np.zeros((batch, length), np.int32)
-        real = np.zeros((batch, 1, length), np.float32)
         for row, sentence in enumerate(tokens):
             ids[row, : len(sentence)] = sentence
-            real[row, 0, : len(sentence)] = 1
-        mask = lm.asarray(np.where(real, 0, -np.inf)[:, None], "float32", self.device)
+        lengths = lm.asarray([len(sentence) for sentence in tokens], "int32", self.device)
+        real = lm.arange(length, device=self.device) < lengths[:, None, None]
+        mask = lm.where(real[:, None], 0.0, -math.inf)
 
         x = lm.take(self.tensors["embeddings.word_embeddings.weight"], ids)
         x = x + self.tensors["embeddings.token_type_embeddings.weight"][0]
         x = self._norm("embeddings", x + self.tensors["embeddings.position_embeddings.weight"][:length])
         for index in range(depth):
             x = self._block(f"encoder.layer.{index}", x, mask)
-        return x, real
+        return x, real.astype("float32")
 
     def _block(self, name: str, x: lm.Array, mask: lm.Array) -> lm.Array:
         size = self.width // self.heads
@@ -231,8 +230,8 @@ def main() -> None:
         model = MiniLM(arguments.folder, arguments.device)
     except (OSError, ValueError, lm.LinmatError) as error:
         parser.error(str(error))
-    embeddings = model.embed(arguments.sentences).numpy()
-    for similarities, sentence in zip(embeddings @ embeddings.T, arguments.sentences, strict=True):
+    embeddings = model.embed(arguments.sentences)
+    for similarities, sentence in zip((embeddings @ embeddings.T).tolist(), arguments.sentences, strict=True):
         print(*(f"{value:6.3f}" for value in similarities), sentence)
 
 
