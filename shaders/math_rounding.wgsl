@@ -13,6 +13,8 @@ fn as_rounded(x: f32, whole: f32) -> f32 {
 struct Division {
   quotient: f32,
   remainder: f32,
+  // Whether anything remains. A device may flush a tiny remainder to zero.
+  inexact: bool,
 }
 
 // |x| by |y|, toward zero, for finite |x| ≥ |y| > 0. Long division of the significands keeps the remainder exact.
@@ -32,18 +34,19 @@ fn long_division(x: f32, y: f32) -> Division {
     if (places == 0u) { break; }
   }
   let unit = bitcast<f32>(exponents.y << 23u);
-  return Division(quotient, fenced(f32(rest) * 0x1p-23f) * unit);
+  return Division(quotient, fenced(f32(rest) * 0x1p-23f) * unit, rest != 0u);
 }
 
 // Python's divmod, for finite x, and y that is neither zero nor NaN.
 fn floored_division(x: f32, y: f32) -> Division {
-  var sizes = Division(0.0, bitcast<f32>(magnitude(x)));
+  var sizes = Division(0.0, bitcast<f32>(magnitude(x)), magnitude(x) != 0u);
   if (magnitude(x) >= magnitude(y)) { sizes = long_division(x, y); }
   let signs = bitcast<u32>(x) ^ bitcast<u32>(y);
-  if (signs >= SIGN_BIT && magnitude(sizes.remainder) != 0u) {
-    sizes = Division(sizes.quotient + 1.0, abs(y) - sizes.remainder);
+  if (signs >= SIGN_BIT && sizes.inexact) {
+    sizes = Division(sizes.quotient + 1.0, abs(y) - sizes.remainder, true);
   }
-  return Division(bitcast<f32>(magnitude(sizes.quotient) | (signs & SIGN_BIT)), with_sign_of(y, sizes.remainder));
+  let quotient = from_bits(magnitude(sizes.quotient) | (signs & SIGN_BIT));
+  return Division(quotient, with_sign_of(y, sizes.remainder), sizes.inexact);
 }
 
 fn floored_quotient(x: f32, y: f32) -> f32 {

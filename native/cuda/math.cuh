@@ -42,10 +42,10 @@ INLINE Real floored_quotient(Real x, Real y) {
   const Real rest = fmod(x, y);
   const Real toward_zero = rint((x - rest) / y);
   const Real quotient = rest != 0 && (rest < 0) != (y < 0) ? toward_zero - 1 : toward_zero;
-  return signbit(x) != signbit(y) ? -fabs(quotient) : fabs(quotient);
+  return bool(signbit(x)) != bool(signbit(y)) ? -fabs(quotient) : fabs(quotient);
 }
 
-// The low bits of x to the power of n, for unsigned T. For floats, the result is exact if T holds it.
+// x to the power of n. An unsigned T wraps, and a float result is exact if T holds it.
 template <class T>
 INLINE T repeated_product(T x, u32 n) {
   T result = 1;
@@ -61,7 +61,7 @@ INLINE Real power(Real x, Real y) {
   const bool is_short = x == Real(__uint_as_float(__float_as_uint(float(x)) & 0xfff80000u));
   if (y >= 1 && y <= (is_short ? 16 : 4) && y == trunc(y)) return repeated_product(x, u32(y));
   if (y == Real(0.5) && x > 0) return sqrt(x);
-  return pow(x, y);
+  return x == 2 ? exp2(y) : pow(x, y);
 }
 
 // A signed overflow is undefined in C++, so int32 arithmetic works on unsigned values, which wrap.

@@ -55,6 +55,12 @@ def test_powers_over_the_whole_range(device, rng):
     check("pow", device, rng.uniform(-3, 3, COUNT), rng.integers(-40, 41, COUNT))
 
 
+def test_a_half_as_a_python_number_is_a_power_and_no_root(device):
+    result = (lm.asarray([-np.inf, -0.0, 9], "float32", device) ** 0.5).numpy()
+    assert result.tolist() == [np.inf, 0, 3]
+    assert not np.signbit(result).any()
+
+
 def test_what_a_float_holds_comes_out_exact(device):
     bases, exponents = np.meshgrid(np.arange(-300.0, 301), np.arange(17.0))
     with np.errstate(over="ignore"):
@@ -82,6 +88,11 @@ def test_division_of_any_two_sizes(device, rng, name):
 @pytest.mark.parametrize("name", ["log", "sqrt", "rsqrt", "floor", "ceil", "sign"])
 def test_subnormal_arguments(device, name):
     check(name, device, [1e-45, -1e-45, 3e-41, -3e-41, 1.1e-38])
+
+
+def test_a_subnormal_remainder_still_counts(device):
+    for name in ("floor_divide", "remainder"):
+        check(name, device, [-(2.0**-110) - 2.0**-130], [2.0**-110])
 
 
 def test_subnormals_compare_as_they_are(device):

@@ -201,6 +201,7 @@ def test_bad_input(device):
             lambda: lm.stack([a, a], axis=-4),
             lambda: lm.asarray([a, a[0]]),
             lambda: lm.asarray(loop),
+            lambda: a.dot([[1], [2, 3]]),
             lambda: lm.squeeze(a, 0),
             lambda: lm.flip(a, (0, -2)),
             lambda: lm.expand_dims(a, 3),
@@ -213,6 +214,7 @@ def test_bad_input(device):
         lm.ArgumentError: [
             lambda: lm.concat([]),
             lambda: lm.stack([a, None]),
+            lambda: lm.asarray([a, None]),
             lambda: lm.stack(5),
             lambda: lm.eye(-1),
             lambda: lm.arange(0, 5, 0),

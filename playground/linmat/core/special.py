@@ -63,6 +63,9 @@ def erf(x: NDArray) -> NDArray:
 def power(x: NDArray, y: NDArray) -> NDArray:
     """NumPy refuses negative powers of integers. A GPU cannot, so every device gives their whole part."""
     if x.dtype.kind == "f":
+        if y.size and y.flat[0] == 0.5:
+            # For one such exponent NumPy takes a square root, which differs from a power at -inf and at -0.
+            x = np.where((y == 0.5) & (np.isinf(x) | (x == 0)), np.abs(x), x)
         return np.asarray(np.power(x, y))
     negative = y < 0
     if not negative.any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from ..core import options
@@ -76,17 +77,22 @@ def array(data: Any, dtype: Any = None, device: DeviceLike = None, *, out: Any =
 def _first_array(items: Sequence[Any], depth: int = 0) -> Array | None:
     if depth > _MAX_AXES:
         raise ShapeError(f"asarray: data has lists within lists more than {_MAX_AXES} deep, or holds itself.")
-    # A long list of numbers is passed over without a loop in Python.
-    if any(issubclass(kind, Array | list | tuple) for kind in set(map(type, items))):
-        for item in items:
-            found = _first_array(item, depth + 1) if isinstance(item, list | tuple) else item
-            if isinstance(found, Array):
-                return found
+    # A long list of numbers, or of rows of them, is passed over without a loop in Python.
+    kinds = set(map(type, items))
+    if kinds <= {list, tuple}:
+        kinds = set(map(type, chain.from_iterable(items)))
+    if not any(issubclass(kind, Array | list | tuple) for kind in kinds):
+        return None
+    for item in items:
+        found = _first_array(item, depth + 1) if isinstance(item, list | tuple) else item
+        if isinstance(found, Array):
+            return found
     return None
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None, place: Device) -> Array:
     def part(item: Any) -> Any:
+        options.required("asarray", **{"an item of data": item})
         if dtype is not None:
             return asarray(item, dtype, place)
         if isinstance(item, Array):

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from ..core.errors import ShapeError
+from ..engine import host
 from ..engine.array import Array
 from .arranging import permute_dims, reshape
 from .elementwise import operator
@@ -15,7 +14,7 @@ from .products import matmul
 
 
 def dot(a: Array, b: Any) -> Any:
-    shape = tuple(b.shape if hasattr(b, "shape") else np.shape(b))
+    shape = tuple(b.shape if hasattr(b, "shape") else host.coerce(b, "dot: other")[1].shape)
     if not (a.shape and shape):
         return operator("multiply", a, b)
     if len(shape) <= 2:
