@@ -184,7 +184,7 @@ class Case:
             out.assert_as_modelled()
         else:
             result = function(out_dtype=asked)
-            assert isinstance(result, lm.Array if has_array else np.ndarray)
+            assert isinstance(result, lm.Array if has_array else np.ndarray if shape else np.generic)
         assert (result.shape, result.dtype) == (shape, dtype)
         for operand in self.operands:
             operand.assert_as_modelled()
