@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu import tuning
+from linmat.backends.webgpu import lower_attention, tuning
 from linmat.backends.webgpu.driver import Limits
 from linmat.backends.webgpu.kernel import window
 from linmat.backends.webgpu.target import Target
@@ -130,7 +130,8 @@ def top_k(rows, n, k, device, rng):
 def attention(heads, queries, keys, device, rng):
     q, k, v = normal(rng, 2 * heads, queries, 16), normal(rng, heads, keys, 16), normal(rng, heads, keys, 16)
     length = lm.asarray([keys - 3], "int32", device)
-    result = lm.attention(*(lm.asarray(x, "float32", device) for x in (q, k, v)), causal=True, length=length)
+    with mock.patch.object(lower_attention, "_LONGEST_SPLIT", 128):
+        result = lm.attention(*(lm.asarray(x, "float32", device) for x in (q, k, v)), causal=True, length=length)
     assert_attention(result, q, k, v, causal=True, length=keys - 3)
 
 
@@ -145,7 +146,7 @@ def rope(device, rng):
 
 CASES = {
     "attention_stream": (partial(attention, 5, 2, 2100), {}),
-    "attention_join": (partial(attention, 20, 25, 2100), {}),
+    "attention_join": (partial(attention, 50, 1, 1100), {}),
     "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),

@@ -85,7 +85,7 @@ class RotateAndCache(NamedTuple):
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         qkv, cache = self.rotate.result_shape(shapes), self.cache
         fits = len(cache) == len(qkv) + 1 > 3 and cache[:-3] == (2, *qkv[:-3]) and cache[-1] == qkv[-1]
-        if not (fits and math.prod(cache[-3:]) and qkv[-3] > 2 * cache[-3] and qkv[-3] % cache[-3] == 0):
+        if not (fits and 0 not in cache[-3:] and qkv[-3] > 2 * cache[-3] and qkv[-3] % cache[-3] == 0):
             raise ShapeError(
                 f"{self.name}: qkv has shape {qkv} and cache {cache}, but they must be [..., heads + 2 * kv_heads, "
                 "tokens, width] and [2, ..., kv_heads, capacity, width], with heads a multiple of kv_heads."
