@@ -87,14 +87,14 @@ fn truncated(x: f32) -> i32 {
 
 // WGSL's exp may be off by 2|x| units in the last place. With x = n·ln(2) + r, only a small r goes through it.
 fn exponential(x: f32) -> f32 {
-  let bounded = clamp(x, -104.0, 88.73);
+  let bounded = clamp(x, -87.33654, 88.72283);
   let n = round(bounded * 1.44269504);
-  // ln(2) in two parts, the first so short that its product with n is exact. The clamp keeps the parts apart.
-  let r = clamp(bounded - n * 0.693359375, -1.0, 1.0) + n * 2.12194440e-4;
-  let half = i32(n) / 2;
-  let y = ldexp(ldexp(exp(r), half), i32(n) - half);
-  let unbounded = select(INFINITY_BITS, bitcast<u32>(x), is_nan(x));
-  return bitcast<f32>(select(bitcast<u32>(y), unbounded, x > 88.7228317 || is_nan(x)));
+  // ln(2) in two parts, the first so short that its product with n is exact. The min keeps the parts apart.
+  let r = min(bounded - n * 0.693359375, 1.0) + n * 2.12194440e-4;
+  // Adding to the exponent's bits multiplies by 2ⁿ. What would be subnormal is 0.
+  let y = select(bitcast<u32>(exp(r)) + (bitcast<u32>(i32(n)) << 23u), 0u, x < -87.33654);
+  let finite_or_not = select(y, INFINITY_BITS, x > 88.7228317);
+  return bitcast<f32>(select(finite_or_not, bitcast<u32>(x), is_nan(x)));
 }
 
 // The exponent is never positive, so nothing overflows.

@@ -8,7 +8,7 @@ from linmat.core.scalars import SCALARS
 from linmat.engine.call import call
 from linmat.plan.elementwise import Expression
 
-from .checks import ROUNDOFF, assert_exact, dtypes_of, guarded, integers, rounded
+from .checks import ROUNDOFF, assert_exact, dtypes_of, guarded, integers, placed, rounded
 
 PUBLIC = [row for row in SCALARS.values() if row.summary]
 EDGES = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, -2.5, 2, 3, -3, 1e-20, -1e-20, 88, -80, 1e30, -1e30, np.inf, -np.inf, np.nan]
@@ -94,3 +94,14 @@ def test_an_augmented_assignment_is_one_kernel_with_no_second_buffer(device, mon
     x -= y
     monkeypatch.undo()
     assert_exact(x, np.arange(64) * (np.arange(64) - 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("lead", [0, 1])
+def test_long_arrays_with_an_odd_end(device, rng, dtype, lead):
+    """The GPUs give the aligned bulk of these to other kernels than the rest."""
+    x = integers(rng, (1 << 20) + 4099)
+    a, gain = placed(x, dtype, device, lead=lead), lm.asarray([2], dtype, device)
+    with guarded(x.shape, dtype, device, lead=8) as out:
+        assert_exact(lm.multiply(a, gain, out=out), 2 * x)
+    np.testing.assert_array_equal(a < 1, x < 1)

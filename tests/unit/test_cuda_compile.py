@@ -71,6 +71,7 @@ def specs():
     for dtype in (float32, float64):
         square = dense(dtype, (1, 4, 4))
         yield from (Gemm(square, square, square), copy(square, square))
+        yield copy(dense(float16, (1 << 21,)), dense(dtype, (1 << 21,)))
         yield from Take("take").specs([square, dense(int32, (1,))], square, Scratch(3))
         yield from Put("put", (1, 4, 4), 1, wraps=True, distinct=False).specs(
             [square, dense(int32, (4,))], square, Scratch(3)

@@ -30,6 +30,13 @@ def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") 
     # A number takes a role too.
     for stage in in_stages(spec, MAX_ROLES, scratch, numbers_count=True):
         roles: list[Any] = [*stage.outs, *stage.inputs]
+        if dense := _dense(stage, name):
+            kernel, done = dense
+            yield kernel
+            rest = stage.outs[0].shape[0] - done
+            if not rest:
+                continue
+            roles = [x.narrow(0, done, rest) if isinstance(x, View) else x for x in roles]
         for views in peel(roles, AXES):
             cols = views[0].shape[-1]
             runs = math.prod(views[0].shape[:-1]) * ceil_div(cols, 4)
@@ -44,6 +51,30 @@ def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") 
                 **expressions.of_formula(stage.formula, stage.inputs, stage.outs),
             )
             yield Kernel(name, source, views, ceil_div(runs, THREADS * each), THREADS, {"count": runs})
+
+
+def _dense(spec: Elementwise, name: str) -> tuple[Kernel, int] | None:
+    """For large operands with no gaps: a kernel for all their whole blocks, and how many elements those hold."""
+    out = spec.outs[0]
+    if out.ndim > 1 or out.shape[0] < 4 * _MANY_RUNS:
+        return None
+    width = max(16 // max(view.dtype.itemsize for view in spec.views), 4)
+    if not all(view.strides[0] == 0 or view.aligns_runs(0, width) for view in spec.views):
+        return None
+    run_bytes = width * sum(x.dtype.itemsize for x in spec.inputs if isinstance(x, View))
+    runs = min(ceil_div(_BYTES_IN_FLIGHT, run_bytes or 16), 4)
+    roles = [*spec.outs, *spec.inputs]
+    source = Source.of(
+        "elementwise_dense.cu",
+        max(ROLES, len(roles)),
+        REAL=real(spec.views),
+        THREADS=THREADS,
+        WIDTH=width,
+        RUNS=runs,
+        **expressions.of_formula(spec.formula, spec.inputs, spec.outs),
+    )
+    blocks = out.shape[0] // (THREADS * width * runs)
+    return Kernel(name, source, roles, blocks, THREADS), blocks * THREADS * width * runs
 
 
 def epilogue(spec: Gemm, sums: View, scratch: Scratch) -> Iterator[Kernel]:
