@@ -127,10 +127,10 @@ def top_k(rows, n, k, device, rng):
     assert_exact(lm.top_k(x, k, device=device)[1], np.argsort(-x, kind="stable")[:, :k])
 
 
-def attention(heads, queries, keys, device, rng):
+def attention(heads, queries, keys, split, device, rng):
     q, k, v = normal(rng, 2 * heads, queries, 16), normal(rng, heads, keys, 16), normal(rng, heads, keys, 16)
     length = lm.asarray([keys - 3], "int32", device)
-    with mock.patch.object(lower_attention, "_LONGEST_SPLIT", 128):
+    with mock.patch.object(lower_attention, "_LONGEST_SPLIT", split):
         result = lm.attention(*(lm.asarray(x, "float32", device) for x in (q, k, v)), causal=True, length=length)
     assert_attention(result, q, k, v, causal=True, length=keys - 3)
 
@@ -145,8 +145,8 @@ def rope(device, rng):
 
 
 CASES = {
-    "attention_stream": (partial(attention, 5, 2, 2100), {}),
-    "attention_join": (partial(attention, 50, 1, 1100), {}),
+    "attention_stream": (partial(attention, 5, 1, 2100, 1024), {}),
+    "attention_join": (partial(attention, 14, 1, 1100, 16), {}),
     "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
