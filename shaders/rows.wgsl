@@ -2,11 +2,17 @@
 //
 // OP      which of the three
 // LANES   a power of two that divides THREADS
+// APART   how many threads apart they are. Above 1, neighbouring threads take rows that lie side by side in memory
+// HELD    the runs that a thread holds in registers, so that the row is read only once. With 0, each pass reads it
 // PASSES  those to make, up to "write". A long row is cut into stretches, which count as rows here, and takes a dispatch
 //         for each pass. That leaves a vec4 for each stretch in "out", and later passes get them all as "found_<pass>"
 //
 // A compiler may assume that no float is infinite or NaN, so those are recognised by their bits.
 #include "common.wgsl"
+// The four elements of a run are neighbours where any operand moves as a vector. Otherwise the threads' elements are.
+#let moving = [name for name in ("x", "weight", "bias", "out" * ("write" in PASSES)) if name in OPERANDS]
+#let GAP, START = (1, 4) if any(OPERANDS[name].vector for name in moving) else (LANES, 1)
+#let FAN = min(LANES, 8)
 
 const SIGN = 0x80000000u;
 const INFINITY = 0x7f800000u;
@@ -34,18 +40,23 @@ var<workgroup> ${name}_parts: array<${kind}, ${THREADS}>;
 fn ${name}(thread: u32, value: ${kind}) -> ${kind} {
   var mine = value;
 #if LANES > 1
-  let lane = thread % ${LANES}u;
+  let lane = (thread / ${APART}u) % ${LANES}u;
   ${name}_parts[thread] = mine;
   workgroupBarrier();
-#for step in (LANES >> shift for shift in range(1, LANES.bit_length()))
-  if (lane < ${step}u) {
-    let other = ${name}_parts[thread + ${step}u];
-    mine = ${combined};
+#if LANES > FAN
+  if (lane < ${FAN}u) {
+#for i in range(FAN, LANES, FAN)
+    { let other = ${name}_parts[thread + ${i * APART}u]; mine = ${combined}; }
+#end
     ${name}_parts[thread] = mine;
   }
   workgroupBarrier();
 #end
-  mine = ${name}_parts[thread - lane];
+  let first = thread - lane * ${APART}u;
+  mine = ${name}_parts[first];
+#for i in range(1, FAN)
+  { let other = ${name}_parts[first + ${i * APART}u]; mine = ${combined}; }
+#end
   workgroupBarrier();
 #end
   return mine;
@@ -72,25 +83,32 @@ fn term(x: vec4f, row: Row) -> vec4f {
 #end
 }
 
-fn finish(at: Place, col: u32, last: u32, x: vec4f, row: Row) {
-  var y = term(x, row) * row.factor;
+fn finish(at: Place, col: u32, last: u32, terms: vec4f, row: Row) {
+  var y = terms * row.factor;
 #for name, sign in (("weight", "*"), ("bias", "+"))
 #if name in OPERANDS
-  y ${sign}= ${name}_load(at.${name} + col * p.${name}_col, p.${name}_col, last);
+  y ${sign}= ${name}_load(at.${name} + col * p.${name}_col, ${GAP}u * p.${name}_col, last);
 #end
 #end
-  out_store(at.out + col * p.out_col, p.out_col, last, select(y, bitcast<vec4f>(vec4u(p.nan)), row.invalid));
+  out_store(at.out + col * p.out_col, ${GAP}u * p.out_col, last, select(y, bitcast<vec4f>(vec4u(p.nan)), row.invalid));
 }
 
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   // Threads past the last row must still reach every barrier, so they get a row of no length.
-  let index = group_index(id) * ${THREADS // LANES}u + thread / ${LANES}u;
+  let index = group_index(id) * ${THREADS // LANES}u + ${f"thread % {APART}u" if APART > 1 else f"thread / {LANES}u"};
   let cols = select(0u, p.cols, index < p.rows);
   let at = locate(min(index, p.rows - 1u));
   var row = Row(1.0, 0.0, 1.0, false);
   var ranks = vec2u(0u);  // Of the largest x, and of the largest -x.
   var sums: vec4f;
+  let first = ((thread / ${APART}u) % ${LANES}u) * ${START}u;
+
+  // All loads start before any is used. A run past the end repeats the row's last elements.
+#for i in range(HELD)
+  let col${i} = min(first + ${4 * LANES * i}u, (p.cols - 1u) & ~${START - 1}u);
+  var held${i} = x_load(at.x + col${i} * p.x_col, ${GAP}u * p.x_col, (p.cols - 1u - col${i}) / ${GAP}u);
+#end
 
 #for stage in PASSES
   sums = vec4f(0.0);
@@ -100,18 +118,32 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     ${"ranks = max(ranks, found.xy)" if stage == "range" else "sums.x += bitcast<f32>(found.x)"};
   }
 #else
-  for (var col = thread % ${LANES}u * 4u; col < cols; col += ${4 * LANES}u) {
-    let last = cols - 1u - col;
-    let x = x_load(at.x + col * p.x_col, p.x_col, last);
+#for i in range(HELD or 1)
+#if HELD
+  if (first + ${4 * LANES * i}u < cols) {
+    let col = col${i};
+    let last = (cols - 1u - col) / ${GAP}u;
+    let x = held${i};
+#else
+  for (var col = first; col < cols; col += ${4 * LANES}u) {
+    let last = (cols - 1u - col) / ${GAP}u;
+    let x = x_load(at.x + col * p.x_col, ${GAP}u * p.x_col, last);
+#end
+// A held softmax keeps its exponentials in the place of x.
+#let keeps = HELD and OP == "softmax"
 #if stage == "range"
     ranks = max(ranks, vec2u(largest(rank_of(x)), largest(~rank_of(x))));
 #elif stage == "write"
-    finish(at, col, last, x, row);
+    finish(at, col, last, ${"x" if keeps else "term(x, row)"}, row);
 #else
     let terms = select(vec4f(0.0), term(x, row), vec4u(0u, 1u, 2u, 3u) <= vec4u(last));
     sums += ${"terms * terms" if stage == "squares" else "terms"};
+#if keeps
+    held${i} = terms;
+#end
 #end
   }
+#end
 #end
 
 #if stage == "range"

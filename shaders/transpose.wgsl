@@ -6,7 +6,9 @@
 // The four elements of a run are neighbours where they move as a vector. Otherwise the threads' elements are.
 #let X_APART, X_START = (1, 4) if OPERANDS["x"].vector else (DOWN, 1)
 #let OUT_APART, OUT_START = (1, 4) if OPERANDS["out"].vector else (ACROSS, 1)
-#let kind = "f32" if "float" in OPERANDS["x"].dtype else "i32"
+// Halves that keep their dtype move as bits, since rounding by hand would take longer than the copy.
+#let as_bits = OPERANDS["x"].dtype.endswith("float16") and OPERANDS["x"].dtype == OPERANDS["out"].dtype
+#let kind = "u32" if as_bits else "f32" if "float" in OPERANDS["x"].dtype else "i32"
 
 var<workgroup> tile: array<${kind}, ${ROWS * COLS}>;
 
@@ -32,7 +34,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let bits${i} = x_fetch(at.x + start * p.x_row + col${i} * p.x_col, ${X_APART}u * p.x_row, (p.rows - 1u - start) / ${X_APART}u);
 #end
 #for i in range(TURNS)
-  let run${i} = x_decode(bits${i});
+#if as_bits and OPERANDS["x"].vector
+  let run${i} = (bits${i}.xxyy >> vec4u(0u, 16u, 0u, 16u)) & vec4u(0xffffu);
+#else
+  let run${i} = ${f"bits{i}" if as_bits else f"x_decode(bits{i})"};
+#end
 #for j in range(4)
   tile[slot(x_row + ${j * X_APART}u, x_col + ${i * THREADS // DOWN}u)] = run${i}[${j}];
 #end
@@ -47,7 +53,15 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   if (first_row + row${i} < p.rows) {
     let run = vec4(${", ".join(f"tile[slot(row{i}, out_col + {j * OUT_APART}u)]" for j in range(4))});
     let index = at.out + (first_row + row${i}) * p.out_row + col * p.out_col;
+#if not as_bits
     out_store(index, ${OUT_APART}u * p.out_col, (p.cols - 1u - col) / ${OUT_APART}u, run);
+#elif OPERANDS["out"].vector
+    out_data[index >> 2u] = run.xz | (run.yw << vec2u(16u));
+#else
+#for j in range(4)
+    if (col + ${j * OUT_APART}u < p.cols) { out_put(index + ${j * OUT_APART}u * p.out_col, run[${j}]); }
+#end
+#end
   }
 #end
 }

@@ -26,12 +26,13 @@ INLINE void finish_block(const Params& p, float (&partial)[WARPS][ROWS][COLS]) {
   // Found again here, so that it takes no registers in the main loop.
   const Place place = locate(p, blockIdx.y, ROW);
   __syncthreads();
-  for (int i = threadIdx.x; i < ROWS * COLS; i += 32 * WARPS) {
+  const int results = min(int(p.size[ROW]), ROWS) * COLS;
+  for (int i = threadIdx.x; i < results; i += 32 * WARPS) {
     const int row = i / COLS;
     const i64 col = i64(blockIdx.x) * COLS + i % COLS;
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) sum += partial[warp][row][i % COLS];
-    if (row < p.size[ROW] && col < p.size[COL]) finish(p, place, row, col, sum);
+    if (col < p.size[COL]) finish(p, place, row, col, sum);
   }
 }

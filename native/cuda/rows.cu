@@ -1,9 +1,10 @@
 // softmax, layer_norm and rms_norm. A team of threads holds a row in its registers, so that the row is read only once.
 //
-// OP     which of the three
-// WIDTH  the elements in one access, called a run. Above 1, the runs of all operands are whole, contiguous and aligned
-// RUNS   how many of them a thread holds
-// LONG   whether a row may be more than its team holds. Each pass then reads it again, a chunk at a time
+// OP      which of the three
+// WIDTH   the elements in one access, called a run. Above 1, the runs of x and out are contiguous and aligned
+// RAGGED  whether a row may start and end between runs. The few elements there, its edges, go one to a thread
+// RUNS    how many of them a thread holds
+// LONG    whether a row may be more than its team holds. Each pass then reads it again, a chunk at a time
 //
 // p.depth is the number of lanes in a team, and p.alpha the square root of eps. Where rows lie side by side in memory,
 // p.code neighbouring threads take neighbouring rows, and a team's lanes are that far apart.
@@ -60,19 +61,43 @@ struct Share {
   i64 start;       // The first column that it holds now,
   int left;        // and the distance from there to the end of the chunk or the row.
   REAL held[RUNS][WIDTH];
+  i64 edge_col;    // Its element of the edges, which belongs to the first chunk.
+  bool has_edge = false;
+  REAL edge;
 
   INLINE explicit Share(const Params& p) : p(p) {
     const u32 spacing = p.code, lanes = p.depth, slot = threadIdx.x / spacing;
     const i64 row = i64(blockIdx.x) * (blockDim.x / lanes) + slot / lanes * spacing + threadIdx.x % spacing;
     place = locate(p, min(row, p.count - 1), COL);
     first = slot % lanes * WIDTH, end = row < p.count ? p.size[COL] : 0, apart = lanes * WIDTH;
+    if (RAGGED) {
+      const int lane = slot % lanes, head = -place.at[X] & (WIDTH - 1);
+      first += head, end = head + ((end - head) & -WIDTH);
+      edge_col = row >= p.count ? p.size[COL] : lane < head ? lane : end + lane - head;
+    }
     if (!LONG) hold(first);
   }
 
   template <class T>
-  INLINE Pack<T, WIDTH>* run_of(int role, int run) const {
+  INLINE T* address_of(int role, int run) const {
     const i64 step = WIDTH > 1 ? 1 : p.operand[role].step[COL];
-    return (Pack<T, WIDTH>*)((T*)p.data[role] + place.at[role] + start * step + run * (apart * step));
+    return (T*)p.data[role] + place.at[role] + start * step + run * (apart * step);
+  }
+
+  template <class T>
+  INLINE Pack<T, WIDTH>* run_of(int role, int run) const { return (Pack<T, WIDTH>*)address_of<T>(role, run); }
+
+  template <class T>
+  INLINE T& edge_of(int role) const { return ((T*)p.data[role])[place.at[role] + edge_col]; }
+
+  // A run of the weight or the bias, which does not start where a ragged row's runs do.
+  template <class T>
+  INLINE Pack<T, WIDTH> vector_run(int role, int run) const {
+    if (!RAGGED) return *run_of<T>(role, run);
+    Pack<T, WIDTH> values;
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) values.at[i] = address_of<T>(role, run)[i];
+    return values;
   }
 
   template <class Use>
@@ -88,6 +113,7 @@ struct Share {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) use(held[run][i]);
     });
+    if (has_edge) use(edge);
   }
 
   // All loads start before any value is used.
@@ -95,6 +121,8 @@ struct Share {
     start = col, left = min(end - col, i64(RUNS * apart));
     Pack<X_TYPE, WIDTH> runs[RUNS] = {};
     each_run([&](int run) { runs[run] = *run_of<X_TYPE>(X, run); });
+    has_edge = RAGGED && col == first && edge_col < p.size[COL];
+    if (has_edge) edge = widen(edge_of<X_TYPE>(X));
 #pragma unroll
     for (int i = 0; i < RUNS * WIDTH; i++) held[i / WIDTH][i % WIDTH] = widen(runs[i / WIDTH].at[i % WIDTH]);
   }
@@ -120,22 +148,24 @@ struct Share {
 
   template <class Result>
   INLINE void write(Result result) {
+    const auto finish = [&](OUT_TYPE& out, REAL x, const WEIGHT_TYPE& weight, const BIAS_TYPE& bias) {
+      REAL y = result(x);
+      if (HAS_WEIGHT) y *= widen(weight);
+      if (HAS_BIAS) y += widen(bias);
+      narrow(out, y);
+    };
     each_chunk([&] {
       each_run([&](int run) {
         Pack<WEIGHT_TYPE, WIDTH> weight;
         Pack<BIAS_TYPE, WIDTH> bias;
         Pack<OUT_TYPE, WIDTH> out;
-        if (HAS_WEIGHT) weight = *run_of<WEIGHT_TYPE>(WEIGHT, run);
-        if (HAS_BIAS) bias = *run_of<BIAS_TYPE>(BIAS, run);
+        if (HAS_WEIGHT) weight = vector_run<WEIGHT_TYPE>(WEIGHT, run);
+        if (HAS_BIAS) bias = vector_run<BIAS_TYPE>(BIAS, run);
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-          REAL y = result(held[run][i]);
-          if (HAS_WEIGHT) y *= widen(weight.at[i]);
-          if (HAS_BIAS) y += widen(bias.at[i]);
-          narrow(out.at[i], y);
-        }
+        for (int i = 0; i < WIDTH; i++) finish(out.at[i], held[run][i], weight.at[i], bias.at[i]);
         store_whole(run_of<OUT_TYPE>(OUT, run), out);
       });
+      if (has_edge) finish(edge_of<OUT_TYPE>(OUT), edge, edge_of<WEIGHT_TYPE>(WEIGHT), edge_of<BIAS_TYPE>(BIAS));
     });
   }
 };

@@ -61,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--device", help="a name that `linmat info` lists (default: the default device)")
     timing.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of a table")
     timing.add_argument("--quiet", action="store_true", help="show no progress")
-    timing.add_argument("--sweep", dest="sweeps", action="store_true", help="time many drawn shapes, and list the worst")
+    timing.add_argument(
+        "--sweep", dest="sweeps", action="store_true", help="time many drawn shapes, and list the worst"
+    )
     timing.add_argument("--seed", type=int, help="what the sweep's shapes are drawn from (default: 0)")
     timing.add_argument("--count", type=int, help="how many shapes the sweep draws (default: 200)")
     timing.add_argument(

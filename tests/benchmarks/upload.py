@@ -27,4 +27,6 @@ def main(megabytes=256):
         raise SystemExit("the upload changed the data")
     ways = {"Mapped buffers": staged, "writeBuffer": plain}
     seconds = seconds_per_call({name: (way, lm.synchronize) for name, way in ways.items()}, calls=1)
-    print_table([f"{megabytes} MB", "GB/s"], ([name, f"{data.nbytes / each / 1e9:.2f}"] for name, each in seconds.items()))
+    print_table(
+        [f"{megabytes} MB", "GB/s"], ([name, f"{data.nbytes / each / 1e9:.2f}"] for name, each in seconds.items())
+    )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import tuning
 
 from .checks import assert_exact, assert_within, dtypes_of, guarded, normal, placed, rounded
 from .targets import retargeted
@@ -55,17 +56,16 @@ def test_half_rows_at_any_axis_and_strides(device, rng, op, dtype):
             check(op, out, x[::-1], axis, **vectors)
 
 
-def without_shaders(device):
-    """The WGSL has other edges, and would only be compiled many times over."""
-    if device.kind == "webgpu":
-        pytest.skip("these lengths are the edges of the CUDA and C kernels")
+def require_hardware(device):
+    if device.is_software:
+        pytest.skip("a software adapter holds no row in registers")
 
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rows_around_what_a_team_or_a_tile_holds(device, rng, op, dtype):
-    without_shaders(device)
-    for n in (16, 17, 511, 512, 520, 1536, 1537, 8192, 8200, 32767, 32768, 32769, 70000):
+    require_hardware(device)
+    for n in (16, 17, 65, 255, 511, 512, 520, 1536, 1537, 8192, 8200, 32767, 32768, 32769, 70000):
         x, vectors = normal(rng, 5 if n < 9000 else 2, n, dtype=dtype), vectors_for(op, rng, n, dtype)
         x[0] = np.sort(x[0])
         with guarded(x.shape, dtype, device) as out:
@@ -75,11 +75,26 @@ def test_rows_around_what_a_team_or_a_tile_holds(device, rng, op, dtype):
 
 @pytest.mark.parametrize("op", OPS)
 def test_rows_that_lie_side_by_side(device, rng, op):
-    without_shaders(device)
+    require_hardware(device)
     for n, across in ((3, 70), (16, 33), (17, 32), (1024, 35), (1025, 17), (4096, 9), (4097, 2)):
         x, vectors = normal(rng, 2, n, across), vectors_for(op, rng, n)
         with guarded(x.shape, "float32", device) as out:
             check(op, getattr(lm, op)(placed(x, "float32", device), **vectors, axis=1, out=out), x, 1, **vectors)
+
+
+@pytest.mark.parametrize(
+    ("op", "n", "axis"),
+    [("softmax", 13, 0), ("layer_norm", 128, 1), ("softmax", 129, 1), ("rms_norm", 500, 0), ("softmax", 4100, 1)],
+)
+def test_rows_that_a_shader_holds_in_registers(shader_gpu, rng, op, n, axis):
+    x, vectors = normal(rng, 35, n), vectors_for(op, rng, n)
+    x[1, -1] = NAN
+    stored = placed(x if axis else x.T, "float32", shader_gpu)
+    with guarded(stored.shape, "float32", shader_gpu) as out, retargeted(shader_gpu, table=tuning.FAMILIES["nvidia"]):
+        getattr(lm, op)(stored, **vectors, axis=axis, out=out)
+        result = out if axis else out.T
+        check(op, result[::2], x[::2], **vectors)
+        assert np.isnan(result[1].numpy()).all()
 
 
 def test_a_long_softmax_that_is_mostly_masked(device):

@@ -35,7 +35,8 @@ def test_every_permutation_of_four_axes(device, rng):
 
 
 @pytest.mark.parametrize(
-    ("source", "result", "lead"), [("float16", "float16", 1), ("bfloat16", "float32", 0), ("float64", "float16", 0)]
+    ("source", "result", "lead"),
+    [("float16", "float16", 1), ("bfloat16", "bfloat16", 0), ("bfloat16", "float32", 0), ("float64", "float16", 0)],
 )
 def test_other_floats_at_any_strides(device, rng, source, result, lead):
     source = source if source in dtypes_of(device) else "float32"

@@ -26,7 +26,9 @@ class Clock:
     async def read(self, array: Array) -> NDArray:
         return array.numpy()
 
-    async def seconds(self, step: Callable[[int], object], runs: int = 3, length: float | None = None, idle: float = 0) -> float:
+    async def seconds(
+        self, step: Callable[[int], object], runs: int = 3, length: float | None = None, idle: float = 0
+    ) -> float:
         """The median time of a call. `step` gets a count that never repeats, with which to rotate its data.
 
         A run lasts `length` seconds. `idle` is what a wait takes with nothing queued, and is left out.

@@ -75,7 +75,9 @@ class Sweep:
             if shots:
                 rows.append([kind, str(len(shots))])
                 for ratios in (_ratios(shots, baseline) for baseline in self._baselines()):
-                    rows[-1] += [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else ["", ""]
+                    rows[-1] += (
+                        [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else ["", ""]
+                    )
         return rows
 
     def _tables(self) -> Iterator[list[list[str]]]:

@@ -13,6 +13,8 @@ _SQUARE, _FLAT, _TALL = (64, 64), (16, 256), (256, 16)
 _LEAST_SIZE = 1 << 15
 # A smaller matrix would leave most of a tile empty.
 _LEAST_AREA = 512
+# Up to this size, a matrix that is in one piece on both sides is read and written by neighbouring threads anyway.
+_COMPACT_AREA = 1024
 # With fewer rows or columns than this, the threads of a plain copy already share what they read.
 _LEAST_SIDE = 5
 
@@ -43,6 +45,8 @@ def as_transpose(spec: Elementwise) -> Transpose | None:
     closest = min((axis for axis in range(x.ndim) if x.strides[axis]), key=lambda axis: abs(x.strides[axis]))
     rows, cols = x.shape[closest], x.shape[-1]
     if closest == x.ndim - 1 or min(rows, cols) < _LEAST_SIDE or rows * cols < _LEAST_AREA:
+        return None
+    if closest == x.ndim - 2 and x.strides[-1] == rows and rows * cols <= _COMPACT_AREA:
         return None
     order = [*(axis for axis in range(x.ndim - 1) if axis != closest), closest, -1]
     tile = _FLAT if rows <= 16 else _TALL if cols <= 16 else _SQUARE

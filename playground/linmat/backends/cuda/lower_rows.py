@@ -35,7 +35,7 @@ class _Team(NamedTuple):
     """The values that each lane holds."""
 
 
-def _team(x: View, wide: DType, width: int) -> _Team:
+def _team(x: View, wide: DType, width: int, ragged: bool) -> _Team:
     n, words = x.shape[-1], wide.itemsize // 4
     few, many = _FEW_REGISTERS // words, _MANY_REGISTERS // words
     spacing = 1
@@ -43,18 +43,29 @@ def _team(x: View, wide: DType, width: int) -> _Team:
         # As many rows side by side as the registers hold.
         least = _SECTOR_BYTES // x.dtype.itemsize
         spacing = next((count for count in (32, 16) if count >= least and n <= many * _MAX_THREADS // count), least)
+    # Each element of a ragged row's edges needs a lane.
+    least_span = 2 * width if ragged else spacing
     # Half types need more values for the same bytes in flight.
-    held = few if n * spacing <= few * _MAX_THREADS // 2 and (width <= 4 or n <= few) else many
-    span = next((span for span in _SPANS if span >= spacing and n <= span // spacing * held), _MAX_THREADS)
+    held = few if n * spacing <= few * _MAX_THREADS // 2 and (width <= 4 or n <= few * least_span) else many
+    span = next((span for span in _SPANS if span >= least_span and n <= span // spacing * held), _MAX_THREADS)
     return _Team(span // spacing, spacing, held)
+
+
+def _shares_edges(spec: RowOp, width: int) -> bool:
+    """Whether each row of x and the same row of out start equally far from a run, and have several runs."""
+    x, out = spec.x, spec.out
+    contiguous = all(view.strides[-1] == 1 for view in (x, out, spec.weight, spec.bias) if view)
+    shifts = (a - b for a, b in zip((x.offset, *x.strides), (out.offset, *out.strides), strict=True))
+    return contiguous and x.shape[-1] >= 8 * width and not any(shift % width for shift in shifts)
 
 
 def rows(spec: RowOp) -> Iterator[Kernel]:
     roles = [spec.out, spec.x, spec.weight, spec.bias]
     wide, width = real(roles), 16 // spec.x.dtype.itemsize
-    if not all(view.has_runs(-1, width) for view in roles if view):
-        width = 1
-    lanes, spacing, held = _team(spec.x, wide, width)
+    whole = all(view.has_runs(-1, width) for view in roles if view)
+    ragged = not whole and _shares_edges(spec, width)
+    width = width if whole or ragged else 1
+    lanes, spacing, held = _team(spec.x, wide, width, ragged)
     threads = lanes * spacing if lanes * spacing > _WARP else _BLOCK
     source = Source.of(
         "rows.cu",
@@ -67,6 +78,7 @@ def rows(spec: RowOp) -> Iterator[Kernel]:
         HAS_WEIGHT=int(spec.weight is not None),
         HAS_BIAS=int(spec.bias is not None),
         WIDTH=width,
+        RAGGED=int(ragged),
         RUNS=held // width,
         LONG=int(spec.x.shape[-1] > lanes * held),
         MAX_THREADS=_MAX_THREADS,

@@ -6,12 +6,13 @@ import math
 
 from ...core.dtypes import float16
 from ...core.view import ceil_div
+from ...plan import symbols
 from ...plan.products import transposed
 from ...plan.specs import Gemm
-from . import tuning
+from . import gemm_cost, tuning
 from .gemm_kernels import MATVEC_ROWS, along_k, reach, tile_count
 from .target import Target
-from .variants import Matrices, Matvec, Product, Radix
+from .variants import Matrices, Matvec, Product, Radix, Tile
 
 # A second dispatch takes about as long as a workgroup does over this many turns.
 _TURNS_WORTH_SPLITTING = 32
@@ -34,17 +35,28 @@ def choose(spec: Gemm, target: Target) -> tuple[Gemm, Product]:
         return spec, _for_few_rows(spec, target, halves)
     if abs(spec.out.strides[-2]) < abs(spec.out.strides[-1]):
         spec = transposed(spec)
-    return spec, for_many_rows(spec, target, halves)
+    return spec, for_many_rows(spec, target, halves, target.tuning.narrow)
 
 
-def for_many_rows(spec: Gemm, target: Target, halves: bool) -> Product:
-    large: Product = target.tuning.large
-    medium: Product = target.tuning.medium
+def for_many_rows(spec: Gemm, target: Target, halves: bool, others: tuple[Tile, ...] = ()) -> Product:
+    """The quickest of the table's large and medium tiles, and of any `others`."""
+    table = target.tuning
+    choices: tuple[Product, ...] = (table.large, table.medium, *others)
     if halves and target.offers(tuning.MEDIUM_MATRICES):
-        large, medium = target.tuning.large_matrices, tuning.MEDIUM_MATRICES
-    if target.offers(large) and _fill(large, spec, target) >= 0.85 * _used(medium, spec):
-        return large
-    return medium if target.offers(medium) else tuning.PORTABLE.medium
+        choices = table.large_matrices, tuning.MEDIUM_MATRICES
+    offered = [each for each in choices if target.offers(each)] or [tuning.PORTABLE.medium]
+    tiles = tuple(each for each in offered if isinstance(each, Tile | Matrices))
+    if len(tiles) < len(offered):
+        # The model is of tiles alone. Large work gets the first choice, and the rest the second.
+        first = offered[0]
+        return first if tile_count(first, spec.out.shape) >= table.busy else offered[:2][-1]
+    return tiles[symbols.apply(gemm_cost.quickest, tiles, *_sizes(spec, target))]
+
+
+def _sizes(spec: Gemm, target: Target) -> tuple[int, ...]:
+    """What the cost model takes. A multiprocessor holds two large tiles."""
+    *batch, m, n = spec.out.shape
+    return ceil_div(target.tuning.busy, 2), math.prod(batch), m, max(spec.a.shape[-1], 1), n
 
 
 def _for_few_rows(spec: Gemm, target: Target, halves: bool) -> Product:
@@ -70,21 +82,11 @@ def _fills_enough(variant: Product, spec: Gemm, target: Target) -> bool:
     return not (isinstance(variant, Matvec) and variant.width > 1) or count >= 0.8 * ceil_div(count, busy) * busy
 
 
-def _used(variant: Product, spec: Gemm) -> float:
-    """The part of the tiles' results that lies within the output."""
-    height, _, width = reach(variant, spec.out.shape[-2])
-    return spec.out.size / (tile_count(variant, spec.out.shape) * height * width)
-
-
-def _fill(variant: Product, spec: Gemm, target: Target) -> float:
-    """The part of the GPU's time that goes to the output, when the last wave of tiles takes as long as a full one."""
-    count, busy = tile_count(variant, spec.out.shape), target.tuning.busy
-    return _used(variant, spec) * count / (ceil_div(count, busy) * busy)
-
-
 def splits(spec: Gemm, variant: Product, target: Target) -> int:
     if target.splits is not None or target.forced is not None:
         return target.splits or 1
+    if isinstance(variant, Tile | Matrices) and variant != tuning.FLAT_MATRICES:
+        return symbols.apply(gemm_cost.best_splits, variant, *_sizes(spec, target))
     turns = spec.a.shape[-1] // reach(variant, spec.out.shape[-2])[1]
     if turns < (_LEAST_TURNS * 2 if isinstance(variant, Matvec) else _TURNS_WORTH_SPLITTING):
         return 1

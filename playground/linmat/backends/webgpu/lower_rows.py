@@ -20,8 +20,12 @@ from .lower_elementwise import elementwise
 from .target import Target
 
 _THREADS = 256
-# The threads that share a row, for rows up to each length. Longer rows get the whole workgroup.
+# The threads that share a row, and the runs of four that each holds, from short rows to long.
+_TEAMS = ((1, 4), (1, 8), (8, 4), (8, 8), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
+# The same for rows that are not held: the longest row for each number of threads.
 _LANES = ((32, 1), (2048, 32))
+# Rows that lie side by side take no more threads each, so that a workgroup reads whole sectors of the cache.
+_MOST_LANES_APART = 32
 # A longer row is cut into stretches of this length. That keeps a workgroup's turn short, and a GPU busy.
 _STRETCH = 1 << 18
 _PASSES = {
@@ -88,14 +92,25 @@ def _kernels(
     spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int, target: Target
 ) -> Iterator[Kernel]:
     for part in splitting.parts(views, splitting.leading(views), target):
-        yield _kernel(spec, passes, part.views, stretches)
+        yield _kernel(spec, passes, part.views, stretches, target)
 
 
-def _kernel(spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int) -> Kernel:
+def _team(x: View, target: Target) -> tuple[int, int, int]:
+    """LANES, HELD and APART for whole rows."""
+    cols = x.shape[-1]
+    side_by_side = x.shape[-2] > 1 and 0 < abs(x.strides[-2]) < abs(x.strides[-1])
+    most = _MOST_LANES_APART if side_by_side else _THREADS
+    holding = (team for team in _TEAMS if team[0] <= most and team[1] <= target.tuning.row_runs)
+    lanes, held = next((team for team in holding if cols <= 4 * math.prod(team)), (0, 0))
+    lanes = lanes or next((count for longest, count in _LANES if cols <= longest), most)
+    return lanes, held, _THREADS // lanes if side_by_side else 1
+
+
+def _kernel(spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretches: int, target: Target) -> Kernel:
     cols = views["x"].shape[-1]
     count = math.prod(views["x"].shape[:-1])
-    lanes = next((lanes for longest, lanes in _LANES if cols <= longest and stretches == 1), _THREADS)
-    constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "PASSES": passes}
+    lanes, held, apart = _team(views["x"], target) if stretches == 1 else (_THREADS, 0, 1)
+    constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "HELD": held, "APART": apart, "PASSES": passes}
     params = {"rows": count, "cols": cols, "length": 1.0 * spec.x.shape[-1], "stretches": stretches}
     params.update(root_eps=symbols.apply(math.sqrt, spec.eps), nan=_QUIET_NAN)
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]

@@ -22,6 +22,8 @@ class Tuning(NamedTuple):
     """About how many large tiles the GPU works on at once."""
     large: Tile | Direct = _LOOPED_128
     medium: Tile | Direct = _LOOPED_64
+    narrow: tuple[Tile, ...] = ()
+    """Further tiles for the cost model to choose from, for products that would leave the others half empty."""
     one_row: Matvec = Matvec(128, 1)
     few_rows: Matvec = Matvec(128, 1)
     many_rows: Matvec = Matvec(128, 1)
@@ -33,6 +35,8 @@ class Tuning(NamedTuple):
     base_threads: int = 128
     base_bytes: int = 16 << 10
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
+    row_runs: int = 4
+    """The most runs of four that a thread of rows.wgsl holds in registers."""
     quantized_threads: int = 128
     quantized_unroll: int = 2
     submit_work: int = 1 << 34
@@ -61,6 +65,8 @@ FAMILIES = {
         busy=264,
         large=Tile(128, 128, 16, 16, 8),
         medium=Tile(64, 64, 16, 8, 4),
+        narrow=(Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
+        row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
@@ -73,7 +79,7 @@ FAMILIES = {
     "intel": Tuning(busy=48, large=_LOOPED_64, medium=_LOOPED_32),
     "mobile": Tuning(busy=16, large=_LOOPED_64, medium=_LOOPED_32, radix=Radix(10, 2)),
     # Barriers are slow on SwiftShader, and this shader compiles quickly.
-    "software": Tuning(busy=8, large=MANY_SMALL, medium=MANY_SMALL),
+    "software": Tuning(busy=8, large=MANY_SMALL, medium=MANY_SMALL, row_runs=0),
     "portable": PORTABLE,
 }
 
@@ -113,5 +119,6 @@ def all_variants() -> list[Variant]:
     """Every variant that some GPU may be given."""
     found: list[Variant] = [SMALL, MANY_SMALL, MEDIUM_MATRICES, FLAT_MATRICES, *SHORTER_MATVECS]
     tables = [getattr(table, field) for table in FAMILIES.values() for field in CANDIDATES]
+    tables += [tile for table in FAMILIES.values() for tile in table.narrow]
     candidates = [each for choice in CANDIDATES.values() for each in choice]
     return list({each.name: each for each in (*found, *tables, *candidates)}.values())
