@@ -85,14 +85,26 @@ fn truncated(x: f32) -> i32 {
   return select(select(within, 2147483647, x >= 2147483648.0), 0, is_nan(x));
 }
 
+// The nearest whole number, for |x| under 2²², as a float and as an integer. GPUs are slow to round and to convert.
+struct Whole {
+  number: f32,
+  bits: u32,
+}
+
+fn nearest_whole(x: f32) -> Whole {
+  // The sum has no room for a fraction, and holds the integer in its low bits.
+  let shifted = x + 0x1.8p23f;
+  return Whole(fenced(shifted) - 0x1.8p23f, bitcast<u32>(shifted) - 0x4b400000u);
+}
+
 // WGSL's exp may be off by 2|x| units in the last place. With x = n·ln(2) + r, only a small r goes through it.
 fn exponential(x: f32) -> f32 {
   let bounded = clamp(x, -87.33654, 88.72283);
-  let n = round(bounded * 1.44269504);
-  // ln(2) in two parts, the first so short that its product with n is exact. The min keeps the parts apart.
-  let r = min(bounded - n * 0.693359375, 1.0) + n * 2.12194440e-4;
+  let n = nearest_whole(bounded * 1.44269504);
+  // ln(2) in two parts, the first so short that its product with n is exact.
+  let r = fenced(bounded - n.number * 0.693359375) + n.number * 2.12194440e-4;
   // Adding to the exponent's bits multiplies by 2ⁿ. What would be subnormal is 0.
-  let y = select(bitcast<u32>(exp(r)) + (bitcast<u32>(i32(n)) << 23u), 0u, x < -87.33654);
+  let y = select(bitcast<u32>(exp(r)) + (n.bits << 23u), 0u, x < -87.33654);
   let finite_or_not = select(y, INFINITY_BITS, x > 88.7228317);
   return bitcast<f32>(select(finite_or_not, bitcast<u32>(x), is_nan(x)));
 }

@@ -2,13 +2,13 @@
 
 // e^x - 1 for |x| up to 80. With x = n·ln(2) + r, it is 2^n · (e^r - 1) + (2^n - 1).
 fn moderate_expm1(x: f32) -> f32 {
-  let n = round(x * 1.44269504);
-  let r = fenced(x - n * 0.693359375) + n * 2.12194440e-4;
+  let n = nearest_whole(x * 1.44269504);
+  let r = fenced(x - n.number * 0.693359375) + n.number * 2.12194440e-4;
   var series = ${1 / 5040};
 #for factorial in (720, 120, 24, 6, 2)
   series = fma(series, r, ${1 / factorial});
 #end
-  let scale = bitcast<f32>(u32(i32(n) + 127) << 23u);
+  let scale = bitcast<f32>((n.bits + 127u) << 23u);
   return fma(scale, fenced(fma(r * r, series, r)), fenced(scale - 1.0));
 }
 
