@@ -11,9 +11,9 @@ enum { MANTISSA_BITS = 52, EXPONENT_BIAS = 1023, EXP_TERMS = 13, EXP_LOWEST = -7
 
 INLINE vec absolute(vec x) { return (vec)((mask)x & ~(mask)splat(-0.0)); }
 
-// exp(-x) for x ≥ 0, as 2^n · exp(r) with |r| ≤ ln(2) / 2. Subnormal results are 0.
-INLINE vec decay(vec x) {
-    mask in_range = x < -EXP_LOWEST;
+// 2^lift · exp(-x) for x ≥ 0, as 2^n · exp(r) with |r| ≤ ln(2) / 2. Subnormal results are 0.
+INLINE vec lifted_decay(vec x, int lift) {
+    mask in_range = x < (real)(lift * 0.69 - EXP_LOWEST);
     x = choose(in_range, -x, splat(0));
     // Adding this pushes the fraction out of the mantissa, and leaves n in its low bits.
     vec rounder = splat(3 * ((real_bits)1 << (MANTISSA_BITS - 1)));
@@ -24,9 +24,11 @@ INLINE vec decay(vec x) {
     UNROLL for (int i = 2; i <= EXP_TERMS; i++) coefficient /= i;
     vec taylor = splat(coefficient);
     UNROLL for (int i = EXP_TERMS; i > 1; i--) taylor = taylor * r + (i > 2 ? coefficient *= i : 1);
-    vec power = (vec)(((mask)shifted - (mask)rounder + EXPONENT_BIAS) << MANTISSA_BITS);
+    vec power = (vec)(((mask)shifted - (mask)rounder + (EXPONENT_BIAS + lift)) << MANTISSA_BITS);
     return choose(in_range, (taylor * r + 1) * power, splat(0));
 }
+
+INLINE vec decay(vec x) { return lifted_decay(x, 0); }
 
 // x times the logistic function of `gate`.
 INLINE vec gated(vec x, vec gate) {

@@ -19,6 +19,8 @@ enum {
     CHAINS = 4,
     // A sum moves on to a wider one after this many elements, which keeps the rounding of a long row small.
     SUM_BLOCK = 32 * CHAINS * LANES,
+    // Exponentials are 2^LIFT times too large until they are divided by their sum, so that subnormal results are kept.
+    LIFT = 64,
     // The elements of a tile whose rows lie one after another, and the most of one whose rows lie side by side.
     NORMALIZE_TILE = 16384 / REAL_BYTES,
     NORMALIZE_WIDE_TILE = 1048576 / REAL_BYTES,
@@ -53,7 +55,7 @@ INLINE real max_lanes(vec v) {
 
 INLINE vec term_of(int term, vec x, real scale, real centre) {
     if (term == TERM_NAN_COUNT) return (vec)((x != x) & (mask)splat(1));
-    if (term == TERM_EXPONENTIAL) return decay(centre - x);
+    if (term == TERM_EXPONENTIAL) return lifted_decay(centre - x, LIFT);
     vec centred = x * scale - centre;
     return term == TERM_SQUARE ? centred * centred : centred;
 }
@@ -72,7 +74,8 @@ INLINE Totals scan_line(const Line *line, int term, real scale, real centre) {
         lows[chain] = lanewise_min(lows[chain], v);                                         \
         highs[chain] = lanewise_max(highs[chain], v);                                       \
         sums[chain] += terms;                                                               \
-        if (term == TERM_EXPONENTIAL) store(out + col, terms), prefetch(ahead + (col) * REAL_BYTES); \
+        if (term == TERM_EXPONENTIAL) store(out + col, terms);                              \
+        if (term == TERM_EXPONENTIAL) prefetch(ahead + (col) * REAL_BYTES);                 \
     }
     uintptr_t ahead = line->ahead;
     double sum = 0;
@@ -100,19 +103,25 @@ INLINE vec finished_at(const Line *line, const real *x, isize col, real scale, r
 // out = (x · scale - centre) · factor · weight + bias. The last vector is read first, so `x` may be `out`.
 INLINE void write_line(Line line, const real *x, real scale, real centre, real factor) {
     vec end = finished_at(&line, x, line.last, scale, centre, factor);
-    for (isize col = 0; col < line.whole; col += LANES) {
-        prefetch(line.ahead + col * REAL_BYTES);
-        store(line.out + col, finished_at(&line, x, col, scale, centre, factor));
+#define WRITE_WHOLE_VECTORS                                                       \
+    for (isize col = 0; col < line.whole; col += LANES) {                         \
+        prefetch(line.ahead + col * REAL_BYTES);                                  \
+        store(line.out + col, finished_at(&line, x, col, scale, centre, factor)); \
     }
+    // In each of these copies, the compiler knows enough to drop the tests from the loop.
+    if (line.weight && line.bias) WRITE_WHOLE_VECTORS
+    else if (line.weight) WRITE_WHOLE_VECTORS
+    else WRITE_WHOLE_VECTORS
     store(line.out + line.last, end);
 }
 
 INLINE void softmax_line(const Line *line) {
     Totals range = scan_line(line, TERM_NAN_COUNT, 1, 0);
-    // The lower bound keeps a row of -inf from becoming NaN. Any other row's sum is at least 1.
+    // The lower bound keeps a row of -inf from becoming NaN. Only such a row has a sum of 0.
     real sum = scan_line(line, TERM_EXPONENTIAL, 1, range.high > -LARGEST_REAL ? range.high : -LARGEST_REAL).sum;
     int invalid = range.sum > 0 || range.high > LARGEST_REAL;
-    write_line(*line, line->out, 1, 0, invalid ? __builtin_nan("") : 1 / (sum > 1 ? sum : 1));
+    real factor = 1 / (sum > 0 ? sum : 1);
+    write_line(*line, line->out, 1, 0, invalid ? __builtin_nan("") : factor);
 }
 
 // The power of two that brings `peak` near 1. It is 1 wherever no square can overflow, and none that matters can vanish.

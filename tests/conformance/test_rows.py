@@ -128,6 +128,13 @@ def test_softmax_of_masks_and_large_values(device):
     assert_within(result, np.array(expected), np.array(expected), 8)
 
 
+def test_softmax_keeps_subnormal_results(device):
+    if device.kind == "webgpu":
+        pytest.skip("WGSL may flush them")
+    x = np.array([0, -88, -95, -100], np.float32)
+    np.testing.assert_allclose(lm.softmax(x, device=device), np.exp(x.astype(np.float64)), rtol=1e-5, atol=2.0**-149)
+
+
 def test_layer_norm_of_float16_whose_squares_overflow(device):
     result = lm.layer_norm(np.array([795, -795], np.float16), device=device)
     assert result.dtype == np.float16

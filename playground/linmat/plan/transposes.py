@@ -42,7 +42,7 @@ def as_transpose(spec: Elementwise) -> Transpose | None:
     x, out = spec.inputs[0], spec.outs[0]
     if not isinstance(x, View) or x.ndim < 2 or abs(x.strides[-1]) <= 1 or out.size < _LEAST_SIZE:
         return None
-    closest = min((axis for axis in range(x.ndim) if x.strides[axis]), key=lambda axis: abs(x.strides[axis]))
+    _, closest = min((abs(step), axis) for axis, step in enumerate(x.strides) if step)
     rows, cols = x.shape[closest], x.shape[-1]
     if closest == x.ndim - 1 or min(rows, cols) < _LEAST_SIDE or rows * cols < _LEAST_AREA:
         return None
