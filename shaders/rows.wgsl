@@ -3,7 +3,8 @@
 // OP      which of the three
 // LANES   a power of two that divides THREADS
 // APART   how many threads apart they are. Above 1, neighbouring threads take rows that lie side by side in memory
-// HELD    the runs that a thread holds in registers, so that the row is read only once. With 0, each pass reads it
+// RUNS    the runs that a thread has in registers at a time
+// HELD    whether those are all its runs, so that the row is read only once. Otherwise each pass reads it, in chunks
 // PASSES  those to make, up to "write". A long row is cut into stretches, which count as rows here, and takes a dispatch
 //         for each pass. That leaves a vec4 for each stretch in "out", and later passes get them all as "found_<pass>"
 //
@@ -12,6 +13,8 @@
 // The four elements of a run are neighbours where any operand moves as a vector. Otherwise the threads' elements are.
 #let moving = [name for name in ("x", "weight", "bias", "out" * ("write" in PASSES)) if name in OPERANDS]
 #let GAP, START = (1, 4) if any(OPERANDS[name].vector for name in moving) else (LANES, 1)
+// A softmax that would read its row for the sum finds that along with the range: a larger value scales the sum down.
+#let ONLINE = OP == "softmax" and not HELD and "sum" in PASSES and "found_range" not in OPERANDS
 #let FAN = min(LANES, 8)
 
 const SIGN = 0x80000000u;
@@ -83,6 +86,15 @@ fn term(x: vec4f, row: Row) -> vec4f {
 #end
 }
 
+#if OP == "softmax"
+// Centres the row on the finite value nearest to this rank. Gives the factor for terms of the lower centre before.
+fn recentre(row: ptr<function, Row>, rank: u32) -> vec4f {
+  let before = vec4f((*row).centre);
+  (*row).centre = from_rank(clamp(rank, ~(SIGN | INFINITY) + 1u, (SIGN | INFINITY) - 1u));
+  return term(before, *row);
+}
+#end
+
 fn finish(at: Place, col: u32, last: u32, terms: vec4f, row: Row) {
   var y = terms * row.factor;
 #for name, sign in (("weight", "*"), ("bias", "+"))
@@ -104,53 +116,53 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   var sums: vec4f;
   let first = ((thread / ${APART}u) % ${LANES}u) * ${START}u;
 
-  // All loads start before any is used. A run past the end repeats the row's last elements.
-#for i in range(HELD)
-  let col${i} = min(first + ${4 * LANES * i}u, (p.cols - 1u) & ~${START - 1}u);
-  var held${i} = x_load(at.x + col${i} * p.x_col, ${GAP}u * p.x_col, (p.cols - 1u - col${i}) / ${GAP}u);
+#if HELD
+  let chunk = first;
+#include "rows_chunk.wgsl"
 #end
 
 #for stage in PASSES
-  sums = vec4f(0.0);
 #if f"found_{stage}" in OPERANDS
   for (var stretch = thread; stretch < p.stretches; stretch += ${LANES}u) {
     let found = found_${stage}_fetch(at.found_${stage} + 4u * stretch, 1u, 3u);
     ${"ranks = max(ranks, found.xy)" if stage == "range" else "sums.x += bitcast<f32>(found.x)"};
   }
-#else
-#for i in range(HELD or 1)
+#elif not (ONLINE and stage == "sum")
 #if HELD
-  if (first + ${4 * LANES * i}u < cols) {
-    let col = col${i};
-    let last = (cols - 1u - col) / ${GAP}u;
-    let x = held${i};
+  {
 #else
-  for (var col = first; col < cols; col += ${4 * LANES}u) {
-    let last = (cols - 1u - col) / ${GAP}u;
-    let x = x_load(at.x + col * p.x_col, ${GAP}u * p.x_col, last);
+  for (var chunk = first; chunk < cols; chunk += ${4 * LANES * RUNS}u) {
+#include "rows_chunk.wgsl"
 #end
-// A held softmax keeps its exponentials in the place of x.
-#let keeps = HELD and OP == "softmax"
 #if stage == "range"
-    ranks = max(ranks, vec2u(largest(rank_of(x)), largest(~rank_of(x))));
-#elif stage == "write"
-    finish(at, col, last, ${"x" if keeps else "term(x, row)"}, row);
-#else
-    let terms = select(vec4f(0.0), term(x, row), vec4u(0u, 1u, 2u, 3u) <= vec4u(last));
-    sums += ${"terms * terms" if stage == "squares" else "terms"};
-#if keeps
-    held${i} = terms;
+#for i in range(RUNS)
+    ranks = max(ranks, vec2u(largest(rank_of(x${i})), largest(~rank_of(x${i}))));
 #end
+#if ONLINE
+    sums *= recentre(&row, ranks.x);
+#end
+#end
+#for i in range(RUNS if ONLINE or stage != "range" else 0)
+    if (chunk + ${4 * LANES * i}u < cols) {
+#if stage == "write"
+      finish(at, col${i}, last${i}, ${f"x{i}" if HELD and OP == "softmax" else f"term(x{i}, row)"}, row);
+#else
+      let terms = select(vec4f(0.0), term(x${i}, row), vec4u(0u, 1u, 2u, 3u) <= vec4u(last${i}));
+      sums += ${"terms * terms" if stage == "squares" else "terms"};
+#if HELD and OP == "softmax"
+      x${i} = terms;
+#end
+#end
+    }
 #end
   }
-#end
 #end
 
 #if stage == "range"
   ranks = row_max(thread, ranks);
 #if OP == "softmax"
   row.invalid = ranks.x >= (SIGN | INFINITY) || ranks.y > (SIGN | INFINITY);
-  row.centre = from_rank(clamp(ranks.x, ~(SIGN | INFINITY) + 1u, (SIGN | INFINITY) - 1u));
+  sums *= recentre(&row, ranks.x);
 #else
   let peak = max(max(ranks.x, ranks.y) ^ SIGN, bitcast<u32>(p.root_eps) & ~SIGN);
   row.invalid = peak >= INFINITY;
@@ -158,6 +170,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #elif stage != "write"
   let ${stage} = row_sum(thread, (sums.x + sums.y) + (sums.z + sums.w));
+  sums = vec4f(0.0);
 #if OP == "softmax"
   row.factor = 1.0 / max(sum, 1.0);
 #elif stage == "sum"

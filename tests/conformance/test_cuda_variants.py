@@ -180,3 +180,13 @@ def test_more_than_two_to_the_31_elements(cuda, rng):
     assert_exact(lm.fwht(x, norm="backward", out=y)[-3:], transform(last))
     assert_exact(lm.fwht(x[:, ::-1], norm="backward", out=y)[-3:], transform(last[:, ::-1]))
     assert_exact(lm.matmul(narrow, w.astype(np.float16), out=y)[-3:], last @ w.T @ w)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_half_products_of_odd_sizes_go_through_aligned_copies(cuda, rng, transposed):
+    a, b, bias = integers(rng, 2, 1025, 1027), integers(rng, 1027, 1029), integers(rng, 1029)
+    left, right = (placed(each, "float16", cuda, transposed=transposed) for each in (a, b))
+    with guarded((2, 1025, 1029), "float16", cuda) as out, lm.profile() as p:
+        lm.linear(left, right.T, placed(bias, "float16", cuda), out=out)
+        assert_exact(out, (product(a, b) + bias).astype("float16"))
+    assert any(call.kernel.endswith("cublaslt+epilogue") for call in p.calls)

@@ -41,13 +41,15 @@ def test_every_failed_allocation_is_typed_and_the_work_succeeds_later():
         x = np.ones((4096, 4096), np.float32)
         a, out, half = lm.from_dlpack(x), np.empty_like(x), lm.asarray(x, "bfloat16")
         layer, packed = lm.Linear.from_weights(x), lm.QuantizedLinear.from_weights(x[:8], activation_bits=8)
+        wide = np.empty(x.size)
         work = [
             lambda: a + 1,                                    # The result
             lambda: lm.fwht(x[::-1], out=x[::-1].T),          # Scratch
             lambda: lm.asarray(x, "float64"),                 # A conversion
             lambda: half.numpy(),                             # A read
             lambda: layer(x[:16]),                            # Packed weights
-            lambda: lm.softmax(x.ravel(), out=out.ravel()),   # NumPy's temporaries
+            lambda: lm.softmax(half.reshape(-1), out=wide, out_dtype="float64"),  # NumPy's temporaries
+            lambda: lm.softmax(x.ravel()[::-1], out=out.ravel()),                 # A row's tile
             lambda: packed(x),                                # A C kernel's own
         ]
         usual = resource.getrlimit(resource.RLIMIT_AS)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...core.dtypes import DType, float32, promote
-from ...core.view import View
+from ...core.view import View, ceil_div
 from ...plan import symbols
 from ...plan.elementwise import copy
 from ...plan.products import map_views, transposed, views_of
@@ -23,6 +23,10 @@ from .lower_elementwise import elementwise, epilogue, real
 
 _MAX_EXTENT = (1 << 31) - 1
 _SMALLEST_FACTOR = 2.0**-126
+# The fast kernels for half types need lines that are aligned to this. The others are several times slower.
+_ALIGNED_BYTES = 16
+# From these sides and multiply-adds on, that repays copying a matrix to aligned lines.
+_PADDED_SIDE, _PADDED_WORK = 192, 1 << 31
 
 
 class Matrix(NamedTuple):
@@ -102,24 +106,35 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
     m, n = spec.a.once().shape[-2], spec.b.once().shape[-1]
     whole = (m, n) == spec.out.shape[-2:]
 
+    depth = spec.a.shape[-1]
+    pads = dtype.itemsize == 2 and min(m, n, depth) >= _PADDED_SIDE and spec.out.size * depth >= _PADDED_WORK
+
+    def is_slow(view: View) -> bool:
+        return pads and alignment(view) < _ALIGNED_BYTES
+
     with ExitStack() as borrowed:
+
+        def borrow(dtype: DType, shape: tuple[int, ...]) -> View:
+            pitch = ceil_div(shape[-1], 8) * 8 if pads else shape[-1]
+            return borrowed.enter_context(scratch.borrow(dtype, (*shape[:-1], pitch))).narrow(-1, 0, shape[-1])
+
         operands = []
         for view, depth_axis in ((spec.a.narrow(-2, 0, m), -1), (spec.b.narrow(-1, 0, n), -2)):
-            if view.dtype is not dtype or as_matrix(view) is None:
+            if view.dtype is not dtype or as_matrix(view) is None or is_slow(view):
                 once = view.once(keep=depth_axis)
-                packed = borrowed.enter_context(scratch.borrow(dtype, once.shape))
+                packed = borrow(dtype, once.shape)
                 yield from elementwise(copy(once, packed), scratch)
                 view = packed.broadcast(view.shape)
             operands.append(view)
         spec = replace(spec, a=operands[0], b=operands[1])
 
-        direct = whole and _is_row_major(spec.out) and spec.out.dtype in (dtype, wide)
+        direct = whole and _is_row_major(spec.out) and spec.out.dtype in (dtype, wide) and not is_slow(spec.out)
         if direct and (call := _fused(spec, wide)):
             yield call
             return
         # The epilogue must see the sums before they are rounded to a half type.
         in_place = direct and spec.out.dtype is wide
-        sums = spec.out if in_place else borrowed.enter_context(scratch.borrow(wide, (*spec.out.shape[:-2], m, n)))
+        sums = spec.out if in_place else borrow(wide, (*spec.out.shape[:-2], m, n))
         yield BlasCall(Gemm(spec.a, spec.b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
         yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape), scratch)
 

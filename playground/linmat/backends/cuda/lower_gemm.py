@@ -16,7 +16,8 @@ from .lower_elementwise import THREADS, real
 from .tuning import MATVEC_ROWS, Matvec, Target, TensorMatvec
 
 _MAX_MATVEC_BATCHES = 65535
-_SHALLOW_ROWS = 8
+# By the size of a's elements. With more rows than these, cuBLASLt is quicker over a short k.
+_SHALLOW_ROWS = {2: 4, 4: 8}
 
 
 def gemm(spec: Gemm, target: Target, scratch: Scratch) -> Iterator[Kernel | blas_plan.BlasCall]:
@@ -30,15 +31,21 @@ def gemm(spec: Gemm, target: Target, scratch: Scratch) -> Iterator[Kernel | blas
         if (k <= 32 and m * n <= 1024) or (k <= 64 and spec.out.size * k <= 1 << 18):
             return small(spec)
         narrow = transposed(spec) if n < m else spec
-        # With few columns and a long k, too few blocks would have work. cuBLAS can split k.
-        if _fits_matvec(narrow) and (k >= 256 or _suits_shallow(narrow)) and k <= 32 * max(m, n, 256):
+        if _fits_matvec(narrow) and (k >= 256 or _suits_shallow(narrow)) and k <= _deepest_matvec(narrow):
             return _matvec(narrow, target)
     return blas_plan.steps(spec, scratch)
 
 
+def _deepest_matvec(spec: Gemm) -> int:
+    """With few columns and a long k, too few blocks would have work. cuBLAS can split k."""
+    m, n = spec.out.shape[-2:]
+    # Many rows without tensor cores need the arithmetic of every multiprocessor, and not only the memory's speed.
+    return (4 if m > 8 and spec.a.dtype is float32 else 32) * max(n, 256)
+
+
 def _suits_shallow(spec: Gemm) -> bool:
     """Queries against a cache of keys. cuBLASLt would search for an algorithm each time that the cache grows."""
-    return spec.out.shape[-2] <= _SHALLOW_ROWS and spec.a.shape[-1] >= 32
+    return spec.out.shape[-2] <= _SHALLOW_ROWS[spec.a.dtype.itemsize] and spec.a.shape[-1] >= 32
 
 
 def _roles(spec: Gemm) -> list[View | None]:

@@ -116,8 +116,8 @@ def matvec(rows: int, dtype: DType, tensor_cores: bool, wide: bool) -> Matvec | 
 
 
 def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
-    """For depths that one warp covers in a few turns."""
-    return TensorMatvec(1, 2, 2, 16) if tensor_cores else Matvec(1, 8, 4, 2, 16)
+    """For depths that two warps cover in a few turns."""
+    return TensorMatvec(2, 4, 2, 6) if tensor_cores else Matvec(2, 8, 4, 2, 8)
 
 
 def fwht(bits: int, dtype: DType) -> Rows:

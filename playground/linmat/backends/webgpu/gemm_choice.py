@@ -14,9 +14,8 @@ from .gemm_kernels import MATVEC_ROWS, along_k, reach, tile_count
 from .target import Target
 from .variants import Matrices, Matvec, Product, Radix, Tile
 
-# A second dispatch takes about as long as a workgroup does over this many turns.
-_TURNS_WORTH_SPLITTING = 32
-_LEAST_TURNS = 8
+# For the kernels that have no cost model: the turns that repay a second dispatch, and the fewest in a stretch.
+_MATVEC_TURNS, _OTHER_TURNS = (12, 2), (32, 8)
 
 
 def choose(spec: Gemm, target: Target) -> tuple[Gemm, Product]:
@@ -66,6 +65,8 @@ def _for_few_rows(spec: Gemm, target: Target, halves: bool) -> Product:
         choices = [table.one_row if m == 1 else table.few_rows if m <= 4 else table.many_rows, *tuning.SHORTER_MATVECS]
     else:
         choices = [table.across, tuning.SHORTER_MATVECS[-1]]
+    if table.flat and m > 8:
+        choices.insert(0, table.flat)
     if halves and m > 4:
         choices.insert(0, tuning.FLAT_MATRICES)
     for variant in choices[:-1]:
@@ -88,6 +89,7 @@ def splits(spec: Gemm, variant: Product, target: Target) -> int:
     if isinstance(variant, Tile | Matrices) and variant != tuning.FLAT_MATRICES:
         return symbols.apply(gemm_cost.best_splits, variant, *_sizes(spec, target))
     turns = spec.a.shape[-1] // reach(variant, spec.out.shape[-2])[1]
-    if turns < (_LEAST_TURNS * 2 if isinstance(variant, Matvec) else _TURNS_WORTH_SPLITTING):
+    worthwhile, least = _MATVEC_TURNS if isinstance(variant, Matvec) else _OTHER_TURNS
+    if turns < worthwhile:
         return 1
-    return max(min(target.tuning.busy // tile_count(variant, spec.out.shape), turns // _LEAST_TURNS), 1)
+    return max(min(target.tuning.busy // tile_count(variant, spec.out.shape), turns // least), 1)

@@ -20,6 +20,8 @@ _LEAST_STRETCH = 64
 _MOST_SPLIT_WAVES = 4
 # The dispatch that adds up partial sums, and its time for each of them.
 _COMBINE, _PARTIAL_SUM = 2500, 0.0017
+# The host needs about this long to queue a split product, however quick the GPU is.
+_TWO_DISPATCHES = 14000
 
 
 class Pace(NamedTuple):
@@ -39,6 +41,7 @@ _PACES: dict[str, Pace] = {
     "gemm_64x64x16_8x4u": Pace(5, 22.9, 43),
     "gemm_32x128x32_8x4u": Pace(2, 22.9, 46),
     "gemm_32x32x32_4x4u": Pace(5, 7.0, 22),
+    "gemm_16x64x64_4x4u": Pace(2, 5.0, 16),
 }
 
 
@@ -57,7 +60,10 @@ def _pace(tile: Tile | Matrices) -> Pace:
 
 
 class Estimate(NamedTuple):
+    """The better of two is the lesser."""
+
     nanoseconds: float
+    on_gpu: float
     splits: int
 
 
@@ -66,16 +72,19 @@ def estimate(tile: Tile | Matrices, multiprocessors: int, batch: int, m: int, k:
     """With the best split."""
     pace, tiles = _pace(tile), batch * ceil_div(m, tile.bm) * ceil_div(n, tile.bn)
 
-    def nanoseconds(splits: int) -> float:
+    def with_splits(splits: int) -> Estimate:
         turns = ceil_div(k, splits * tile.bk)
         stretches = ceil_div(k, turns * tile.bk)
         waves, rest = divmod(ceil_div(tiles * stretches, multiprocessors), pace.resident)
         # Starting and finishing a tile take about as long as one more turn.
         multiply = (waves * pace.wave(pace.resident) + pace.wave(rest)) * (turns + 1) * tile.bk
-        return multiply + (_COMBINE + _PARTIAL_SUM * stretches * batch * m * n if stretches > 1 else 0)
+        if stretches == 1:
+            return Estimate(multiply, multiply, 1)
+        both = multiply + _COMBINE + _PARTIAL_SUM * stretches * batch * m * n
+        return Estimate(max(both, _TWO_DISPATCHES), both, splits)
 
     most = max(min(k // _LEAST_STRETCH, _MOST_SPLIT_WAVES * pace.resident * multiprocessors // tiles), 1)
-    return min(Estimate(nanoseconds(splits), splits) for splits in _SPLITS if splits <= most)
+    return min(with_splits(splits) for splits in _SPLITS if splits <= most)
 
 
 def best_splits(tile: Tile | Matrices, *sizes: int) -> int:
@@ -85,4 +94,4 @@ def best_splits(tile: Tile | Matrices, *sizes: int) -> int:
 
 def quickest(tiles: tuple[Tile | Matrices, ...], *sizes: int) -> int:
     """An index into `tiles`."""
-    return min(range(len(tiles)), key=lambda i: estimate(tiles[i], *sizes).nanoseconds)
+    return min(range(len(tiles)), key=lambda i: estimate(tiles[i], *sizes))

@@ -21,7 +21,7 @@ from .target import Target
 
 _THREADS = 256
 # The threads that share a row, and the runs of four that each holds, from short rows to long.
-_TEAMS = ((1, 4), (1, 8), (8, 4), (8, 8), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
+_TEAMS = ((1, 2), (4, 2), (8, 4), (16, 4), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
 # The same for rows that are not held: the longest row for each number of threads.
 _LANES = ((32, 1), (2048, 32))
 # Rows that lie side by side take no more threads each, so that a workgroup reads whole sectors of the cache.
@@ -110,7 +110,15 @@ def _kernel(spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretc
     cols = views["x"].shape[-1]
     count = math.prod(views["x"].shape[:-1])
     lanes, held, apart = _team(views["x"], target) if stretches == 1 else (_THREADS, 0, 1)
-    constants = {"OP": spec.op, "THREADS": _THREADS, "LANES": lanes, "HELD": held, "APART": apart, "PASSES": passes}
+    constants = {
+        "OP": spec.op,
+        "THREADS": _THREADS,
+        "LANES": lanes,
+        "HELD": bool(held),
+        "APART": apart,
+        "PASSES": passes,
+    }
+    constants["RUNS"] = held or min(max(target.tuning.row_runs // 2, 1), 8)
     params = {"rows": count, "cols": cols, "length": 1.0 * spec.x.shape[-1], "stretches": stretches}
     params.update(root_eps=symbols.apply(math.sqrt, spec.eps), nan=_QUIET_NAN)
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]

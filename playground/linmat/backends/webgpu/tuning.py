@@ -24,6 +24,8 @@ class Tuning(NamedTuple):
     medium: Tile | Direct = _LOOPED_64
     narrow: tuple[Tile, ...] = ()
     """Further tiles for the cost model to choose from, for products that would leave the others half empty."""
+    flat: Tile | None = None
+    """For 9 to 16 rows, in the place of the mat-vecs."""
     one_row: Matvec = Matvec(128, 1)
     few_rows: Matvec = Matvec(128, 1)
     many_rows: Matvec = Matvec(128, 1)
@@ -66,6 +68,7 @@ FAMILIES = {
         large=Tile(128, 128, 16, 16, 8),
         medium=Tile(64, 64, 16, 8, 4),
         narrow=(Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
+        flat=Tile(16, 64, 64, 4, 4),
         row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
@@ -119,6 +122,6 @@ def all_variants() -> list[Variant]:
     """Every variant that some GPU may be given."""
     found: list[Variant] = [SMALL, MANY_SMALL, MEDIUM_MATRICES, FLAT_MATRICES, *SHORTER_MATVECS]
     tables = [getattr(table, field) for table in FAMILIES.values() for field in CANDIDATES]
-    tables += [tile for table in FAMILIES.values() for tile in table.narrow]
+    tables += [tile for table in FAMILIES.values() for tile in (*table.narrow, table.flat) if tile]
     candidates = [each for choice in CANDIDATES.values() for each in choice]
     return list({each.name: each for each in (*found, *tables, *candidates)}.values())
