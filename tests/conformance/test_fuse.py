@@ -151,3 +151,18 @@ def test_what_cannot_be_traced_is_named(function, says):
     with pytest.raises(lm.ArgumentError, match=says):
         lm.fuse(function)(x)
     assert lm.fuse(lambda x: x + 1)(x).tolist() == [[1, 1]] * 2
+
+
+def test_a_copy_is_an_array_of_its_own(device):
+    def copies(x):
+        mine = x.copy()
+        mine += 1
+        total = mine.sum()
+        largest = total.max()
+        largest += 1
+        return mine, mine.copy(), total, total.copy(), largest
+
+    x = lm.asarray([1, 2], "float32", device)
+    first, second, *totals = lm.fuse(copies)(x)
+    first[...] = 0
+    assert (x.tolist(), second.tolist(), [total.item() for total in totals]) == ([1, 2], [2, 3], [5, 5, 6])

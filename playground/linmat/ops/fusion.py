@@ -62,17 +62,18 @@ def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
 
 def _evaluated(tape: Tape, answer: Any) -> Any:
     """The function's answer, with an array for each traced value in it."""
-    wanted: dict[int, None] = {}
+    # By identity, since a value and its copy have one reference, and must not become one array.
+    wanted: dict[int, int] = {}
 
     def note(x: Any) -> None:
         if isinstance(x, Traced):
-            wanted[tape.reference(x)] = None
+            wanted[id(x)] = tape.reference(x)
 
     _mapped(note, answer)
     if not wanted:
         return answer
     if len(tape.nodes) > MAX_STEPS:
         raise FuseError(f"fuse: {tape.name} has {len(tape.nodes):,} steps, and the limit is {MAX_STEPS:,}. Fuse parts.")
-    results = call(tape.operation(tuple(wanted)), tape.operands)
+    results = call(tape.operation(tuple(wanted.values())), tape.operands)
     arrays = dict(zip(wanted, results if len(wanted) > 1 else [results], strict=True))
-    return _mapped(lambda x: arrays[x.reference] if isinstance(x, Traced) else x, answer)
+    return _mapped(lambda x: arrays[id(x)] if isinstance(x, Traced) else x, answer)

@@ -47,7 +47,7 @@ class Tape:
         _open.reset(self._token)
 
     def argument(self, x: Any) -> Traced:
-        return Traced(self, self.reference(x))
+        return Traced(self, self.reference(x), is_argument=True)
 
     def reference(self, x: Any) -> int:
         """As in `Node`. A Python number is an operand of its own at each use, since it takes that use's dtype."""
@@ -87,11 +87,12 @@ class Tape:
 class Traced(Recorder):
     """Stands for an array. It has `Array`'s operators and reductions, a shape and a dtype, but no values."""
 
-    __slots__ = ("reference", "tape")
+    __slots__ = ("is_argument", "reference", "tape")
     # NumPy's operators then leave the work to ours.
     __array_priority__ = 100
 
-    def __init__(self, tape: Tape, reference: int) -> None:
+    def __init__(self, tape: Tape, reference: int, is_argument: bool = False) -> None:
+        self.is_argument = is_argument
         self.tape = tape
         self.reference = reference
 
@@ -127,7 +128,7 @@ class Traced(Recorder):
         return self._delivered(name, self.tape.add(name, *operands), out, out_dtype)
 
     def _delivered(self, name: str, result: Traced, out: Any, out_dtype: Any) -> Traced:
-        if out is not None and not (isinstance(out, Traced) and out.reference >= 0):
+        if out is not None and (not isinstance(out, Traced) or out.is_argument):
             self._refuse(f"{name} writes into an array from outside, with out= or an augmented assignment")
         if out is not None:
             _require_fits(name, result, out)
@@ -214,7 +215,7 @@ class _Reduction:
             self._x._refuse(f"a variance is over several axes of shape {self._x.shape}, but not all")
         for _ in range(self._axes):
             terms = self._add(function, terms, keepdims=self._axes == 1 and (self._keepdims or beside_x))
-        return terms if self._axes or function != "add" else self._add("add", terms, 0)
+        return terms.copy() if self._axes or function != "add" else self._add("add", terms, 0)
 
     def _search(self, function: str) -> Traced:
         """The first position that holds the extreme, or a NaN."""
