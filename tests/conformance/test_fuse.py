@@ -166,3 +166,21 @@ def test_a_copy_is_an_array_of_its_own(device):
     first, second, *totals = lm.fuse(copies)(x)
     first[...] = 0
     assert (x.tolist(), second.tolist(), [total.item() for total in totals]) == ([1, 2], [2, 3], [5, 5, 6])
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("values", [[5], [5, 1]], ids=["changed", "changed back"])
+def test_an_array_that_was_used_may_not_be_written(device, on_host, values):
+    x = lm.ones(3, device=device)
+    other = np.zeros(3, np.float32) if on_host else lm.zeros(3, device=device)
+
+    def accumulate(x, values):
+        other[:] = 1
+        for value in values:
+            x = x + other
+            other[:] = value
+        return x + other
+
+    with pytest.raises(lm.ArgumentError, match="writes"):
+        lm.fuse(accumulate)(x, values)
+    assert lm.fuse(accumulate)(x, []).tolist() == [2, 2, 2]

@@ -104,6 +104,12 @@ def require_alive(x: Array) -> None:
     storage.require_alive(x._storage)
 
 
+def defer_read(x: Array) -> None:
+    """For an `Array` that the fused function being traced uses. Until that returns, it must not write `x`."""
+    if (unread := storage.read_later.get()) is not None:
+        unread.add(x._storage)
+
+
 def share_memory(x: Array, y: Array) -> bool:
     """Whether their buffers overlap, whatever parts of them they view."""
     ours, theirs = x._storage, y._storage

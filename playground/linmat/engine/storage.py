@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import TypeAlias
 from weakref import ref
 
@@ -9,13 +10,16 @@ import numpy as np
 
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
-from ..core.errors import DeviceError, DeviceLostError
+from ..core.errors import DeviceError, DeviceLostError, FuseError
 from ..core.excerpts import Excerpt
 from . import downloads, faults, profiling
 from .device import Device
 
 Extent: TypeAlias = tuple[int, int]
 """Where a buffer's bytes start and end."""
+
+read_later: ContextVar[set[Storage] | None] = ContextVar("what the fused function being traced reads", default=None)
+"""Its kernel runs when it returns, and would see a write that the function makes after the read."""
 
 
 def extent_of(buffer: Buffer) -> Extent:
@@ -64,6 +68,8 @@ class Storage:
 
     def forget(self) -> None:
         """Every write must come by here, or what is known of the old values would pass for the new ones."""
+        if (unread := read_later.get()) and self in unread:
+            raise FuseError("fuse: the function writes the memory of an Array that it uses. Write it after the call.")
         self.mirror = self.origin = self.checked = None
 
     def share(self) -> None:

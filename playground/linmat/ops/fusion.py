@@ -74,6 +74,7 @@ def _evaluated(tape: Tape, answer: Any) -> Any:
         return answer
     if len(tape.nodes) > MAX_STEPS:
         raise FuseError(f"fuse: {tape.name} has {len(tape.nodes):,} steps, and the limit is {MAX_STEPS:,}. Fuse parts.")
+    tape.require_unchanged()
     results = call(tape.operation(tuple(wanted.values())), tape.operands)
     arrays = dict(zip(wanted, results if len(wanted) > 1 else [results], strict=True))
     return _mapped(lambda x: arrays[id(x)] if isinstance(x, Traced) else x, answer)

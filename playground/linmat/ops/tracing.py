@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,13 +13,12 @@ from ..core.errors import DTypeError, FuseError
 from ..core.promotion import decide
 from ..core.scalars import SCALARS
 from ..core.view import Shape, normalize_axis
-from ..engine import gpu_tensors, host
+from ..engine import gpu_tensors, host, memory
 from ..engine.array import Array
+from ..engine.storage import read_later
 from ..plan.fusion import Fused, Node
 from ..plan.reductions import Reduction
 from .recorder import Recorder
-
-_open: ContextVar[bool] = ContextVar("linmat is tracing a fused function", default=False)
 
 # The positions along a row pass through float32.
 _LONGEST_SEARCH = 1 << 24
@@ -33,21 +31,23 @@ class Tape:
         self.operands: list[Any] = []
         self.nodes: list[Node] = []
         self._arrays: dict[int, int] = {}
+        self._bytes_at_first_use: dict[int, bytes] = {}
+        """Of the NumPy arrays that are no arguments. Nothing else tells when the function writes one."""
 
     @staticmethod
     def is_open() -> bool:
         """If so, another fused function becomes a part of the one that is being traced."""
-        return _open.get()
+        return read_later.get() is not None
 
     def __enter__(self) -> Self:
-        self._token = _open.set(True)
+        self._token = read_later.set(set())
         return self
 
     def __exit__(self, *error: object) -> None:
-        _open.reset(self._token)
+        read_later.reset(self._token)
 
     def argument(self, x: Any) -> Traced:
-        return Traced(self, self.reference(x), is_argument=True)
+        return Traced(self, self._operand(x), is_argument=True)
 
     def reference(self, x: Any) -> int:
         """As in `Node`. A Python number is an operand of its own at each use, since it takes that use's dtype."""
@@ -55,6 +55,28 @@ class Tape:
             if x.tape is not self:
                 raise FuseError(f"fuse: a value of an earlier call of {x.tape.name} was kept. Return it instead.")
             return x.reference
+        is_new = id(x) not in self._arrays
+        reference = self._operand(x)
+        if isinstance(x, np.ndarray):
+            if is_new:
+                self._bytes_at_first_use[reference] = x.tobytes()
+            elif reference in self._bytes_at_first_use:
+                self._require_unchanged(reference)
+        return reference
+
+    def require_unchanged(self) -> None:
+        """The kernel reads its operands after the function has returned."""
+        for reference in self._bytes_at_first_use:
+            self._require_unchanged(reference)
+
+    def _require_unchanged(self, reference: int) -> None:
+        x = self.operands[-1 - reference]
+        if x.tobytes() != self._bytes_at_first_use[reference]:
+            raise FuseError(f"fuse: {self.name} writes a NumPy array of shape {x.shape} after using it. Use a copy.")
+
+    def _operand(self, x: Any) -> int:
+        if isinstance(x, Array):
+            memory.defer_read(x)
         if type(x) not in (float, int, bool):
             if id(x) in self._arrays:
                 return self._arrays[id(x)]
@@ -224,7 +246,7 @@ class _Reduction:
             x._refuse(f"it searches rows of {length:,}, and the limit is {_LONGEST_SEARCH:,}")
         extreme = self._total(function, x, beside_x=True)
         found = add("logical_or", add("equal", x, extreme), add("isnan", x))
-        positions = np.arange(length, dtype=np.int32).reshape((length,) * self._axes)
+        positions = x.tape.argument(np.arange(length, dtype=np.int32).reshape((length,) * self._axes))
         return self._total("minimum", add("where", found, add("as_int32", positions), length))
 
 
