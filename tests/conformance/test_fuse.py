@@ -1,5 +1,8 @@
 """fuse: the same values as NumPy gives for the plain function, in one kernel."""
 
+from collections import OrderedDict
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -184,3 +187,17 @@ def test_an_array_that_was_used_may_not_be_written(device, on_host, values):
     with pytest.raises(lm.ArgumentError, match="writes"):
         lm.fuse(accumulate)(x, values)
     assert lm.fuse(accumulate)(x, []).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("function", [lambda x: x + None, lambda x: len(x.sum()), lambda x: f"{x:.2f}", round])
+def test_misuse_of_a_traced_value_is_a_linmat_error(function):
+    with pytest.raises(lm.LinmatError):
+        lm.fuse(function)(np.ones(2))
+
+
+def test_a_result_in_another_object_says_how_to_return_it():
+    assert lm.fuse(lambda x: OrderedDict(y=x + 1))(np.ones(2))["y"].tolist() == [2, 2]
+    hidden = lm.fuse(lambda x: SimpleNamespace(y=x + 1))(np.ones(2)).y
+    for use in (lambda y: y + 1, lambda y: y.numpy(), np.asarray):
+        with pytest.raises(lm.ArgumentError, match="Return it instead"):
+            use(hidden)

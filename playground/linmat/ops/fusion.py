@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -57,7 +58,9 @@ def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, tuple) or type(x) is list:
         items = [_mapped(change, item) for item in x]
         return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
-    return {key: _mapped(change, item) for key, item in x.items()} if type(x) is dict else change(x)
+    if type(x) in (dict, OrderedDict):
+        return type(x)({key: _mapped(change, item) for key, item in x.items()})
+    return change(x)
 
 
 def _evaluated(tape: Tape, answer: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from ..core import options
 from ..core.dtypes import DType, as_dtype
 from ..core.errors import DTypeError, FuseError
 from ..core.promotion import decide
@@ -30,6 +31,7 @@ class Tape:
         self.name = name
         self.operands: list[Any] = []
         self.nodes: list[Node] = []
+        self.closed = False
         self._arrays: dict[int, int] = {}
         self._bytes_at_first_use: dict[int, bytes] = {}
         """Of the NumPy arrays that are no arguments. Nothing else tells when the function writes one."""
@@ -45,6 +47,13 @@ class Tape:
 
     def __exit__(self, *error: object) -> None:
         read_later.reset(self._token)
+        self.closed = True
+
+    def refuse_kept_value(self) -> NoReturn:
+        raise FuseError(
+            f"fuse: a value of an earlier call of {self.name} was kept. Return it instead, alone or in tuples, lists "
+            "and dictionaries."
+        )
 
     def argument(self, x: Any) -> Traced:
         return Traced(self, self._operand(x), is_argument=True)
@@ -53,8 +62,10 @@ class Tape:
         """As in `Node`. A Python number is an operand of its own at each use, since it takes that use's dtype."""
         if isinstance(x, Traced):
             if x.tape is not self:
-                raise FuseError(f"fuse: a value of an earlier call of {x.tape.name} was kept. Return it instead.")
+                x.tape.refuse_kept_value()
             return x.reference
+        if x is None:
+            options.required(self.name, **{"an operand": None})
         is_new = id(x) not in self._arrays
         reference = self._operand(x)
         if isinstance(x, np.ndarray):
@@ -85,6 +96,8 @@ class Tape:
         return -len(self.operands)
 
     def add(self, function: str, *arguments: Any, keepdims: bool | None = None) -> Traced:
+        if self.closed:
+            self.refuse_kept_value()
         self.nodes.append(Node(function, tuple([self.reference(x) for x in arguments]), keepdims))
         return Traced(self, len(self.nodes) - 1)
 
@@ -135,10 +148,15 @@ class Traced(Recorder):
         return self.tape.dtype_of(self.reference)
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("an Array with no axes has no length.")
         return self.shape[0]
 
     def __repr__(self) -> str:
         return f"<a value of shape {self.shape} that fuse is tracing in {self.tape.name}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
 
     def astype(self, dtype: Any) -> Traced:
         return self.tape.add(f"as_{as_dtype(dtype, exact=True)}", self)
@@ -172,6 +190,8 @@ class Traced(Recorder):
         )
 
     def _refuse(self, what: str) -> NoReturn:
+        if self.tape.closed:
+            self.tape.refuse_kept_value()
         raise FuseError(f"{self.tape.name} cannot be fused: {what}. {_ADVICE}")
 
     def __eq__(self, other: object) -> Any:
@@ -264,7 +284,7 @@ for _name in (*(f"__{name}__" for name in _OPERATORS), *_REDUCTIONS):
 for _names, _what in [
     (("matmul", "rmatmul", "imatmul"), "it has a product, matmul (@)"),
     (("getitem", "setitem", "iter"), "it indexes an array"),
-    (("float", "int", "index"), "it reads a value as a Python number"),
+    (("float", "int", "index", "round"), "it reads a value as a Python number"),
 ]:
     for _name in _names:
         setattr(Traced, f"__{_name}__", _refusing(_what))
