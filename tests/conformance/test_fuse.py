@@ -1,5 +1,8 @@
 """fuse: the same values as NumPy gives for the plain function, in one kernel."""
 
+from collections import OrderedDict
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -151,3 +154,50 @@ def test_what_cannot_be_traced_is_named(function, says):
     with pytest.raises(lm.ArgumentError, match=says):
         lm.fuse(function)(x)
     assert lm.fuse(lambda x: x + 1)(x).tolist() == [[1, 1]] * 2
+
+
+def test_a_copy_is_an_array_of_its_own(device):
+    def copies(x):
+        mine = x.copy()
+        mine += 1
+        total = mine.sum()
+        largest = total.max()
+        largest += 1
+        return mine, mine.copy(), total, total.copy(), largest
+
+    x = lm.asarray([1, 2], "float32", device)
+    first, second, *totals = lm.fuse(copies)(x)
+    first[...] = 0
+    assert (x.tolist(), second.tolist(), [total.item() for total in totals]) == ([1, 2], [2, 3], [5, 5, 6])
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("values", [[5], [5, 1]], ids=["changed", "changed back"])
+def test_an_array_that_was_used_may_not_be_written(device, on_host, values):
+    x = lm.ones(3, device=device)
+    other = np.zeros(3, np.float32) if on_host else lm.zeros(3, device=device)
+
+    def accumulate(x, values):
+        other[:] = 1
+        for value in values:
+            x = x + other
+            other[:] = value
+        return x + other
+
+    with pytest.raises(lm.ArgumentError, match="writes"):
+        lm.fuse(accumulate)(x, values)
+    assert lm.fuse(accumulate)(x, []).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("function", [lambda x: x + None, lambda x: len(x.sum()), lambda x: f"{x:.2f}", round])
+def test_misuse_of_a_traced_value_is_a_linmat_error(function):
+    with pytest.raises(lm.LinmatError):
+        lm.fuse(function)(np.ones(2))
+
+
+def test_a_result_in_another_object_says_how_to_return_it():
+    assert lm.fuse(lambda x: OrderedDict(y=x + 1))(np.ones(2))["y"].tolist() == [2, 2]
+    hidden = lm.fuse(lambda x: SimpleNamespace(y=x + 1))(np.ones(2)).y
+    for use in (lambda y: y + 1, lambda y: y.numpy(), np.asarray):
+        with pytest.raises(lm.ArgumentError, match="Return it instead"):
+            use(hidden)
