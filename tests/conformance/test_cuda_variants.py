@@ -183,7 +183,7 @@ def test_more_than_two_to_the_31_elements(cuda, rng):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_large_half_products_of_odd_sizes_go_through_aligned_copies(cuda, rng, transposed):
+def test_large_half_products_of_odd_sizes_go_through_padded_copies(cuda, rng, transposed):
     a, b, bias = integers(rng, 2, 1025, 1027), integers(rng, 1027, 1029), integers(rng, 1029)
     left, right = (placed(each, "float16", cuda, transposed=transposed) for each in (a, b))
     with guarded((2, 1025, 1029), "float16", cuda) as out, lm.profile() as p:

@@ -108,3 +108,15 @@ def test_every_schedule_is_the_transform(bits, x, out):
     for bit in done:
         values = transform(values.reshape(-1, 2, 1 << bit), 1).ravel()
     np.testing.assert_array_equal(values, expected)
+
+
+def test_a_large_half_product_of_odd_widths_is_padded_for_cublaslt():
+    a, b, out = (
+        View.dense(float16, (1, *shape), slot) for slot, shape in enumerate([(999, 2051), (2051, 1101), (999, 1101)])
+    )
+    (call,) = (step for step in blas_plan.steps(Gemm(a, b, out), Scratch(3)) if isinstance(step, BlasCall))
+    assert [view.shape[1:] for view in (call.spec.a, call.spec.b, call.spec.out)] == [
+        (999, 2056),
+        (2056, 1104),
+        (999, 1104),
+    ]

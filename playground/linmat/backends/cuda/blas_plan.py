@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...core.dtypes import DType, float32, promote
 from ...core.view import View, ceil_div
 from ...plan import symbols
-from ...plan.elementwise import copy
+from ...plan.elementwise import apply, copy
 from ...plan.products import map_views, transposed, views_of
 from ...plan.specs import Gemm, Scratch
 from .kernel import Kernel
@@ -23,9 +23,9 @@ from .lower_elementwise import elementwise, epilogue, real
 
 _MAX_EXTENT = (1 << 31) - 1
 _SMALLEST_FACTOR = 2.0**-126
-# The fast kernels for half types need lines that are aligned to this. The others are several times slower.
-_ALIGNED_BYTES = 16
-# From these sides and multiply-adds on, that repays copying a matrix to aligned lines.
+# The fast kernels for half types need lines of whole, aligned runs of this length. The others are several times slower.
+_RUN = 8
+# From these sides and multiply-adds on, that repays padded copies of the matrices.
 _PADDED_SIDE, _PADDED_WORK = 192, 1 << 31
 
 
@@ -106,37 +106,48 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
     m, n = spec.a.once().shape[-2], spec.b.once().shape[-1]
     whole = (m, n) == spec.out.shape[-2:]
 
-    depth = spec.a.shape[-1]
-    pads = dtype.itemsize == 2 and min(m, n, depth) >= _PADDED_SIDE and spec.out.size * depth >= _PADDED_WORK
+    k = spec.a.shape[-1]
+    pads = dtype.itemsize == 2 and min(m, n, k) >= _PADDED_SIDE and spec.out.size * k >= _PADDED_WORK
+    padded_k, padded_n = (ceil_div(size, _RUN) * _RUN if pads else size for size in (k, n))
 
     def is_slow(view: View) -> bool:
-        return pads and alignment(view) < _ALIGNED_BYTES
+        matrix = as_matrix(view)
+        return matrix is None or (pads and (alignment(view) < _RUN * dtype.itemsize or matrix.rows % _RUN != 0))
 
     with ExitStack() as borrowed:
-
-        def borrow(dtype: DType, shape: tuple[int, ...]) -> View:
-            pitch = ceil_div(shape[-1], 8) * 8 if pads else shape[-1]
-            return borrowed.enter_context(scratch.borrow(dtype, (*shape[:-1], pitch))).narrow(-1, 0, shape[-1])
-
         operands = []
-        for view, depth_axis in ((spec.a.narrow(-2, 0, m), -1), (spec.b.narrow(-1, 0, n), -2)):
-            if view.dtype is not dtype or as_matrix(view) is None or is_slow(view):
+        for view, depth_axis, sides in (
+            (spec.a.narrow(-2, 0, m), -1, (m, padded_k)),
+            (spec.b.narrow(-1, 0, n), -2, (padded_k, padded_n)),
+        ):
+            if view.dtype is not dtype or is_slow(view) or view.shape[-2:] != sides:
                 once = view.once(keep=depth_axis)
-                packed = borrow(dtype, once.shape)
-                yield from elementwise(copy(once, packed), scratch)
-                view = packed.broadcast(view.shape)
+                packed = borrowed.enter_context(scratch.borrow(dtype, (*once.shape[:-2], *sides)))
+                yield from _pack(once, packed, depth_axis, scratch)
+                view = packed.broadcast((*view.shape[:-2], *sides))
             operands.append(view)
-        spec = replace(spec, a=operands[0], b=operands[1])
+        a, b = operands
 
-        direct = whole and _is_row_major(spec.out) and spec.out.dtype in (dtype, wide) and not is_slow(spec.out)
-        if direct and (call := _fused(spec, wide)):
+        direct = whole and padded_n == n and _is_row_major(spec.out) and not is_slow(spec.out)
+        direct = direct and spec.out.dtype in (dtype, wide)
+        if direct and (call := _fused(replace(spec, a=a, b=b), wide)):
             yield call
             return
         # The epilogue must see the sums before they are rounded to a half type.
-        in_place = direct and spec.out.dtype is wide
-        sums = spec.out if in_place else borrow(wide, (*spec.out.shape[:-2], m, n))
-        yield BlasCall(Gemm(spec.a, spec.b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
+        in_place, shape = direct and spec.out.dtype is wide, (*spec.out.shape[:-2], m, padded_n)
+        sums = spec.out if in_place else borrowed.enter_context(scratch.borrow(wide, shape))
+        yield BlasCall(Gemm(a, b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
+        sums = sums.narrow(-1, 0, n)
         yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape), scratch)
+
+
+def _pack(view: View, packed: View, depth_axis: int, scratch: Scratch) -> Iterator[Kernel]:
+    """Further depths become zeros. Further lines may hold anything, since they only reach sums that are not used."""
+    rows, cols = view.shape[-2:]
+    yield from elementwise(copy(view, packed.narrow(-2, 0, rows).narrow(-1, 0, cols)), scratch)
+    depth = view.shape[depth_axis]
+    if further := packed.shape[depth_axis] - depth:
+        yield from elementwise(apply(None, [0.0], packed.narrow(depth_axis, depth, further)), scratch)
 
 
 def _fused(spec: Gemm, wide: DType) -> BlasCall | None:

@@ -21,9 +21,11 @@ from .target import Target
 
 _THREADS = 256
 # The threads that share a row, and the runs of four that each holds, from short rows to long.
-_TEAMS = ((1, 2), (4, 2), (8, 4), (16, 4), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
+_TEAMS = ((1, 4), (4, 2), (8, 4), (16, 4), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
 # The same for rows that are not held: the longest row for each number of threads.
 _LANES = ((32, 1), (2048, 32))
+# Such a row is read this many runs at a time.
+_CHUNK_RUNS = 4
 # Rows that lie side by side take no more threads each, so that a workgroup reads whole sectors of the cache.
 _MOST_LANES_APART = 32
 # A longer row is cut into stretches of this length. That keeps a workgroup's turn short, and a GPU busy.
@@ -118,7 +120,7 @@ def _kernel(spec: RowOp, passes: tuple[str, ...], views: dict[str, View], stretc
         "APART": apart,
         "PASSES": passes,
     }
-    constants["RUNS"] = held or min(max(target.tuning.row_runs // 2, 1), 8)
+    constants["RUNS"] = held or max(min(target.tuning.row_runs, _CHUNK_RUNS), 1)
     params = {"rows": count, "cols": cols, "length": 1.0 * spec.x.shape[-1], "stretches": stretches}
     params.update(root_eps=symbols.apply(math.sqrt, spec.eps), nan=_QUIET_NAN)
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
