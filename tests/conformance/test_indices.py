@@ -161,3 +161,9 @@ def test_no_downloads_refuses_every_way_to_read(gpu):
         assert repr(x).startswith("Array(shape=(2,)")
         assert lm.zeros(1, device="cpu").tolist() == [0]
     assert x.tolist() == [1, 2]
+
+
+def test_a_refused_download_of_a_list_of_arrays_is_a_device_error(device):
+    x = lm.ones(2, device=device)
+    with pytest.raises(lm.DeviceError, match=r"add: x2: .* read-back"):
+        lm.capture(lambda x: x + [x, x], x)  # noqa: RUF005

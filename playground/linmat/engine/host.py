@@ -69,8 +69,8 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
             raise DTypeError(f"{what} has masked elements, and linmat has no masks. Pass x.filled(value).")
         try:
             values = np.asarray(data)
-        except FuseError as error:
-            raise FuseError(f"{what}: {error}") from None
+        except (FuseError, DeviceError) as error:
+            raise type(error)(f"{what}: {error}") from None
         except ValueError as error:
             raise ShapeError(f"{what} is not rectangular: {error}") from None
         except (TypeError, RuntimeError) as error:
