@@ -167,3 +167,17 @@ def test_a_refused_download_of_a_list_of_arrays_is_a_device_error(device):
     x = lm.ones(2, device=device)
     with pytest.raises(lm.DeviceError, match=r"add: x2: .* read-back"):
         lm.capture(lambda x: x + [x, x], x)  # noqa: RUF005
+
+
+def test_a_list_of_indices_that_holds_arrays_stays_on_the_device(device):
+    def swap_extremes(x):
+        least, most = x.argmin(), x.argmax()
+        x[[least, most]] = x[[most, least]]
+        return x[[[most, -1], [0, 0]]]
+
+    x = lm.asarray([3, 9, 1, 4], "float32", device)
+    with lm.no_downloads():
+        picked = lm.capture(swap_extremes, x)(x)
+    assert (x.tolist(), picked.tolist()) == ([3, 1, 9, 4], [[1, 4], [3, 3]])
+    with pytest.raises(lm.DTypeError):
+        x[[x.max(), 0]]

@@ -74,6 +74,12 @@ def array(data: Any, dtype: Any = None, device: DeviceLike = None, *, out: Any =
     return delivered("array", asarray(data, held, place_of_result(device, out)), out, None)
 
 
+def stacked_if_arrays(data: Any, device: Device) -> Any:
+    """Lists that hold `Array`s as one `Array` on `device`, and anything else as it is."""
+    holds_arrays = isinstance(data, list | tuple) and _first_array(data) is not None
+    return _stacked(data, None, device) if holds_arrays else data
+
+
 def _first_array(items: Sequence[Any], depth: int = 0) -> Array | None:
     if depth > _MAX_AXES:
         raise ShapeError(f"asarray: data has lists within lists more than {_MAX_AXES} deep, or holds itself.")
@@ -99,8 +105,7 @@ def _stacked(items: Sequence[Any], dtype: DType | None, place: Device) -> Array:
             lacking = item.dtype is float64 and float64 not in place.dtypes
             return asarray(item, float32 if lacking else None, place)
         # Host data is left for promotion, where it follows the arrays beside it.
-        nested = isinstance(item, list | tuple) and _first_array(item) is not None
-        return _stacked(item, None, place) if nested else item
+        return stacked_if_arrays(item, place)
 
     parts = [part(item) for item in items]
     result: Array = call(Join("asarray", len(parts), 0, new_axis=True), parts)

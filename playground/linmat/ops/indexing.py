@@ -12,6 +12,7 @@ from ..engine import memory
 from ..engine.array import Array
 from ..plan.gather import taken_shape
 from . import ids as indices
+from .creation import stacked_if_arrays
 from .elementwise import assignable
 from .gather import gather, scatter
 
@@ -51,7 +52,7 @@ def _selection(x: Array, key: Any) -> _Selection:
             "an Array takes no mask as an index, because the result's shape would depend on the data. "
             "Use lm.where(mask, a, b), or x.numpy()[mask]."
         )
-    ids = indices.operand(items[place], f"{_NAME}: the indices")
+    ids = indices.operand(stacked_if_arrays(items[place], x.device), f"{_NAME}: the indices")
     view = x._view.subscript((*items[:place], slice(None), *items[place + 1 :]))
     axis = _axis_of(items, place, view)
     # As in NumPy, integers count as indices too, and if anything lies between those, their axes go first.
