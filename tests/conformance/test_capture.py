@@ -165,3 +165,16 @@ def test_a_replay_on_a_lost_device_is_an_error(webgpu):
         lm.synchronize(webgpu)
     with pytest.raises(lm.DeviceLostError):
         step(lm.zeros(4, device=webgpu))
+
+
+def test_a_broadcast_argument_that_is_written_is_refused_before_any_work(put):
+    steps = put([0])
+
+    def step(x):
+        x += 1
+        steps[...] += 1
+
+    replay = lm.capture(step, put([1, 2]))
+    with pytest.raises(lm.ArgumentError, match="argument 0, whose elements share memory"):
+        replay(lm.broadcast_to(put([1]), (2,)))
+    assert steps.tolist() == [0]

@@ -192,6 +192,8 @@ class Replay:
             raise DTypeError(f"argument {i} has dtype {given.dtype}, but was captured with dtype {own.dtype}.")
         if given.device is not self.device:
             raise DeviceError(f"argument {i} is on {given.device}, but was captured on {self.device}.")
+        if self._writes[i] and given._view.repeats:
+            raise ArgumentError(f"the captured function writes argument {i}, whose elements share memory. Pass a copy.")
         require_alive(given._storage)
 
     def _check_sharing(self, arrays: Sequence[Array]) -> None:
