@@ -9,7 +9,12 @@
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif
+#if __has_feature(address_sanitizer)
+// With a check at every access, kernels that are inlined and unrolled would take many minutes to compile.
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define NO_INLINE static __attribute__((noinline))
 
 // As wide as a pointer, so that WebAssembly indexes without conversions.

@@ -4,8 +4,12 @@
 #include "plan.h"
 
 #define LANES (VECTOR_BYTES / REAL_BYTES)
-#define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
+#if __has_feature(address_sanitizer)
+#define UNROLL NO_UNROLL
+#else
+#define UNROLL _Pragma("clang loop unroll(full)")
+#endif
 
 #if REAL_BYTES == 4
 typedef float real;
