@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import released, wiring
 from .backends.cpu.threads import get_num_threads, set_num_threads
+from .core import missing as _missing
 from .core.errors import (
     ArgumentError,
     DeviceError,
@@ -32,11 +33,14 @@ from .engine.downloads import no_downloads
 from .engine.gpu_tensors import cuda_stream
 from .engine.profiling import profile
 from .interop.dlpack import from_dlpack
-from .ops.creation import asarray, empty, zeros
+from .ops.arranging import broadcast_to, expand_dims, flip, permute_dims, reshape, squeeze
+from .ops.creation import array, asarray, empty, zeros
 from .ops.elementwise import FUNCTIONS as _FUNCTIONS
+from .ops.filling import arange, empty_like, eye, full, full_like, ones, ones_like, zeros_like
 from .ops.fusion import fuse
 from .ops.gather import take
 from .ops.hadamard import fwht, hadamard, ifwht
+from .ops.joining import concat, stack
 from .ops.products import gemm, linear, matmul
 from .ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
 from .ops.rows import layer_norm, rms_norm, softmax
@@ -58,6 +62,7 @@ if TYPE_CHECKING:
     from .layers.quantize import quantize
     from .layers.quantized import QuantizedLinear
     from .ops.custom import ShaderError, wgsl_kernel, wgsl_kernel_async
+    from .ops.functions import *  # noqa: F403
     from .ops.tuner import tune, tune_async
     from .rounding.calibration import Calibration
 
@@ -94,7 +99,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
         if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
         if name not in _MODULE_OF:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise _missing.of_module(name)
         value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
         return value
 
@@ -123,17 +128,27 @@ __all__ = [
     "ShapeError",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
+    "array",
     "asarray",
+    "broadcast_to",
     "capture",
+    "concat",
     "cuda_stream",
     "cumulative_sum",
     "default_device",
     "devices",
     "empty",
     "empty_cache",
+    "empty_like",
+    "expand_dims",
+    "eye",
+    "flip",
     "from_dlpack",
+    "full",
+    "full_like",
     "fuse",
     "fwht",
     "gemm",
@@ -153,13 +168,19 @@ __all__ = [
     "memory_in_use",
     "min",
     "no_downloads",
+    "ones",
+    "ones_like",
+    "permute_dims",
     "profile",
     "quantize",
+    "reshape",
     "rms_norm",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",
     "softmax",
+    "squeeze",
+    "stack",
     "std",
     "sum",
     "synchronize",
@@ -172,6 +193,7 @@ __all__ = [
     "wgsl_kernel",
     "wgsl_kernel_async",
     "zeros",
+    "zeros_like",
 ]
 
 # Each row of the table of scalar functions is public under its own name.

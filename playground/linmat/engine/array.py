@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import numpy as np
 
-from ..core import options, ram
+from ..core import missing, options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
@@ -23,7 +22,26 @@ _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.d
 _SHOWN = 1024
 
 
+_Operator = Callable[["Array", Any], Any]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
+    """The plain, reflected and augmented operator of a scalar function."""
+
+    def plain(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other)
+
+    def reflected(self: Array, other: Any) -> Any:
+        return methods.operator(name, other, self)
+
+    def augmented(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other, out=self)
+
+    return plain, reflected, augmented
+
+
 @final
+@missing.explained
 class Array:
     """An array on a device. `lm.asarray`, `lm.zeros`, `lm.empty` and `lm.from_dlpack` make one.
 
@@ -96,13 +114,22 @@ class Array:
         >>> lm.zeros((2, 3, 4)).reshape(-1, 4).shape
         (6, 4)
         """
-        asked = options.integers("reshape", shape[0] if len(shape) == 1 else shape)
-        known = math.prod(n for n in asked if n != -1)
-        sizes = tuple(self.size // known if n == -1 and known else n for n in asked)
-        if asked.count(-1) > 1 or any(n < 0 for n in sizes) or math.prod(sizes) != self.size:
-            raise ShapeError(f"reshape: shape {self.shape} has {self.size} elements, which do not make shape {asked}.")
+        sizes = options.reshaped(self.shape, shape[0] if len(shape) == 1 else shape)
         view = self._view.reshape(sizes)
         return self.copy().reshape(sizes) if view is None else Array(self._storage, view)
+
+    def flatten(self) -> Array:
+        """A copy with one axis."""
+        return self.copy().reshape(self.size)
+
+    @hidden_from_numpy
+    def squeeze(self, axis: Any = None) -> Any:
+        """A view without the given axes of length 1, or without all of them."""
+        return methods.squeeze(self, axis)
+
+    def dot(self, other: Any) -> Any:
+        """As `numpy.dot`: the sums over this array's last axis and the last but one of `other`, or its only one."""
+        return methods.dot(self, other)
 
     def __getitem__(self, key: Any) -> Array:
         if methods.holds_indices(key):
@@ -295,41 +322,31 @@ class Array:
     def __neg__(self) -> Any:
         return methods.operator("negative", self)
 
-    def __add__(self, other: Any) -> Any:
-        return methods.operator("add", self, other)
+    def __pos__(self) -> Any:
+        return methods.operator("positive", self)
 
-    def __radd__(self, other: Any) -> Any:
-        return methods.operator("add", other, self)
+    def __abs__(self) -> Any:
+        return methods.operator("abs", self)
 
-    def __iadd__(self, other: Any) -> Any:
-        return methods.operator("add", self, other, out=self)
+    def __invert__(self) -> Any:
+        return methods.operator("bitwise_invert", self)
 
-    def __sub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return methods.operator("subtract", other, self)
-
-    def __isub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other, out=self)
-
-    def __mul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return methods.operator("multiply", other, self)
-
-    def __imul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other, out=self)
-
-    def __truediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", other, self)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other, out=self)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __lt__ = _operators("less")[0]
+    __le__ = _operators("less_equal")[0]
+    __gt__ = _operators("greater")[0]
+    __ge__ = _operators("greater_equal")[0]
 
     # Comparing identities would answer False for equal values, so these compare NumPy copies.
     def __eq__(self, other: object) -> Any:
@@ -342,6 +359,11 @@ class Array:
         return float(self.item())
 
     def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype is not int32:
+            raise DTypeError(f"only an int32 Array with no axes is an index, not {self.dtype} of shape {self.shape}.")
         return int(self.item())
 
     def __format__(self, spec: str) -> str:

@@ -90,7 +90,8 @@ class Expression(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        names = _NAMES.get(self.arity) or [f"operand {i}" for i in range(self.arity)]
+        usual = ("x", "min", "max") if self.name == "clip" else _NAMES.get(self.arity)
+        names = usual or [f"operand {i}" for i in range(self.arity)]
         return signature_of(names, self.steps, self._result_dtype)
 
     def _built(self, kinds: Sequence[Any], default_float: DType) -> tuple[Builder, list[int]]:
