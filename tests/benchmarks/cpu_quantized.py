@@ -1,16 +1,18 @@
 """`QuantizedLinear` on the CPU against a float32 `Linear` and onnxruntime's `MatMulNBits`, on NumPy arrays.
 
-python -m tests.benchmarks.cpu_quantized [--threads 1 2] [--only TEXT]
+python -m tests.benchmarks.cpu_quantized [--threads 1 2] [--only TEXT] [--processor-time]
 """
 
 import argparse
 import importlib.util
+import time
 
 import numpy as np
 
 import linmat as lm
 
 from ..conformance.formats import Format, random_codes
+from . import cpu_timing
 from .cpu_timing import HEADER, compare
 from .timing import check, print_table
 
@@ -98,7 +100,10 @@ def main():
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose titles hold this")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--processor-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
+    if options.processor_time:
+        cpu_timing.clock = time.thread_time
     lm.set_default_device("cpu")
     print(f"{lm.default_device().description}; {K}→{N}")
     for threads in options.threads:

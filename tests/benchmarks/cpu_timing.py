@@ -7,6 +7,7 @@ import numpy as np
 
 HEADER = ("Work", "linmat", "Peer", "Speed ratio", "Target")
 ROUND_SECONDS = 0.06
+clock = time.perf_counter
 
 
 def butterfly(x):
@@ -21,10 +22,10 @@ def butterfly(x):
 
 
 def _seconds(function, calls):
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         function()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def _median(function, shortest):

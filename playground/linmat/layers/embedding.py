@@ -36,9 +36,9 @@ _SMALLEST_HALF_SCALE = 2.0**-20
 class Embedding(Layer):
     """Rows of a table by their ids. `as_linear` multiplies by the same memory, as a tied output head does.
 
-    >>> embedding = lm.Embedding.from_weights([[1, 2], [3, -4], [0, 8]], bits=4)
+    >>> embedding = lm.Embedding.from_weights([[1, 2], [3, -4], [1, 8]], bits=4)
     >>> embedding([2, 1]).tolist(), embedding.as_linear([1, 1]).tolist()
-    ([[0.0, 8.0], [3.0, -4.0]], [3.0, -1.0, 8.0])
+    ([[1.0, 8.0], [3.0, -4.0]], [3.0, -1.0, 9.0])
     """
 
     _head: Linear | QuantizedLinear
