@@ -259,8 +259,8 @@ INLINE void code_rows(Kind kind, int integer, int rows, const Stream *s, const C
     // Decoding takes most of a lone row's time, so that one leaves the registers to the decoder's constants.
     const int cols = integer || (rows > 1 && rows <= WIDE_TILE_ROWS) ? CODE_COLS : 1;
     const int span = 4 * fields_of(kind) * LANES;
-    // Where decoding is quickest, a loop within each run and the table of groups would take a large part of the time.
-    if (kind.low_bits >= 4 && !kind.high_bits) {
+    // Where a step is little work, a loop within each run and the table of groups would take a large part of the time.
+    if ((kind.low_bits >= 4 && !kind.high_bits) || (rows == 1 && !integer)) {
         int plain = !s->format->shift && s->steps == s->groups * s->run && s->format->group == s->run * span;
         if (plain && s->run == 1) return TILES(1, 1);
         if (plain && s->run == 2 && (rows == 1 || integer)) return TILES(2, 1);
