@@ -57,8 +57,8 @@ def add(device, rng):
 
 
 def transpose(device, rng):
-    x = integers(rng, 520, 256)
-    assert_exact(lm.asarray(x, device=device).T.copy(), x.T)
+    x = integers(rng, 9, 128, 128)
+    assert_exact(lm.asarray(x, device=device).mT.copy(), x.mT)
 
 
 def take(device, rng):
