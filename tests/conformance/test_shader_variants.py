@@ -6,7 +6,7 @@ import pytest
 
 import linmat as lm
 from linmat.backends.webgpu import gemm_kernels, tuning
-from linmat.backends.webgpu.variants import Direct, Matrices, Matvec, Radix, Small, needs, workgroup_bytes
+from linmat.backends.webgpu.variants import Direct, Matrices, Matvec, Radix, Small, Tile, needs, workgroup_bytes
 
 from .checks import ACTIVATIONS, assert_exact, assert_product, guarded, integers, normal, placed, product, transform
 from .matrix_stand_in import matrices_on
@@ -45,6 +45,9 @@ def edges(variant):
 
 def check_product(device, rng, variant, shape, *, trans_a=False, trans_b=False, dtype="float32", lead=0, splits=None):
     m, k, n = shape
+    if device.is_software and isinstance(variant, Tile) and variant.bk > 16:
+        # It would take many seconds to compile so many depths written out. The edges are the same in a loop.
+        variant = variant._replace(unroll=False)
     device, dtype = device_for(variant, device), "float16" if isinstance(variant, Matrices) else dtype
     a, b, c = integers(rng, 2, m, k), integers(rng, 2, k, n), integers(rng, m, n)
     left = placed(a, dtype, device, transposed=trans_a, lead=lead)
