@@ -106,7 +106,11 @@ def nearest_format(width: int, bits: Any, group_size: Any) -> BlockFormat:
 
 def round_to_codes(weight: NDArray, bits: int, group_size: int) -> tuple[NDArray, NDArray]:
     """int8 codes in the shape of the float64 `weight`, and a float32 scale for each group."""
-    groups, largest = weight.reshape(len(weight), weight.shape[1] // group_size, group_size), largest_code(bits)
+    width = weight.shape[1]
+    if width % group_size:
+        codes, scales = round_to_codes(np.pad(weight, ((0, 0), (0, -width % group_size))), bits, group_size)
+        return codes[:, :width], scales
+    groups, largest = weight.reshape(len(weight), width // group_size, group_size), largest_code(bits)
     with np.errstate(over="ignore"):
         scales = (np.abs(groups).max(-1) / largest).astype(np.float32)
     codes = np.rint(groups / np.where(scales > 0, scales, np.inf)[..., None]).clip(-largest, largest)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.errors import ArgumentError
 from .quantized import QuantizedLinear, _dequantized
+from .weights import refusal
 
 
 class QuantizedEmbedding(torch.nn.Module):  # type: ignore[misc]
@@ -50,8 +51,13 @@ class QuantizedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> Tensor:
-        """The whole table, for modules that read it. It is computed at each read."""
+        """The whole table, for modules that read it. It is read-only, and decoded at each use of its values."""
         return self.table.weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise refusal()
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.table.bits}, tied={self.tied}"

@@ -14,10 +14,10 @@ from ..core.errors import ArgumentError, DeviceError, DTypeError
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor], recordable: bool = False) -> Any:
     """Registers `torch.ops.linmat.<name>`. `fake` makes its result without values, for tracing."""
-    # linmat allocates and compiles as it goes, which PyTorch's CUDA graphs cannot record.
-    tags = (torch.Tag.cudagraph_unsafe,)
+    # An ordinary call allocates from linmat's own pool, which PyTorch's CUDA graphs cannot record.
+    tags = () if recordable else (torch.Tag.cudagraph_unsafe,)
     operator = torch.library.custom_op(f"linmat::{name}", run, mutates_args=(), schema=schema, tags=tags)
     operator.register_fake(fake)
     return operator
@@ -30,6 +30,8 @@ def check(function: str, **tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise ArgumentError(f"{function}: {name} is a {type(tensor).__name__} but must be a torch.Tensor.")
+        if tensor.is_nested:
+            raise ArgumentError(f"{function}: {name} is a nested tensor. Pass its .values(), or pad it.")
         if tensor.dtype not in _FLOATS:
             raise DTypeError(f"{function}: {name} has dtype {tensor.dtype} but must hold floats. Pass {name}.float().")
         if name == "x":
@@ -46,6 +48,22 @@ def refuse_tangent(function: str, tensor: Tensor) -> None:
     # Where torch.func's transforms nest, the tangents of the outer ones cannot be seen from here.
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None:
         raise ArgumentError(f"{function} has no forward-mode derivative. Use backward() or torch.autograd.grad.")
+
+
+def is_unobserved(x: Tensor) -> bool:
+    """Whether nothing in PyTorch would act on an operator's call with `x`, so that its dispatch can be spared."""
+    return not (
+        x.dtype not in _FLOATS
+        or (x.requires_grad and torch.is_grad_enabled())
+        or x.is_nested
+        or x.layout is not torch.strided
+        or x.is_neg()
+        or forward_ad._current_level >= 0
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
 
 
 def autocast(tensor: Tensor | None) -> Any:

@@ -11,23 +11,27 @@ import torch
 from torch import Tensor
 
 from ..core.dtypes import float16, float32, int32
-from ..core.errors import ArgumentError, LinmatError, ShapeError
+from ..core.errors import ArgumentError, DeviceError, LinmatError, ShapeError
 from ..core.formats import BlockFormat
 from ..core.packing import Packed
 from ..core.view import View
-from ..engine import gpu_tensors, memory
+from ..engine import gpu_tensors, memory, profiling, recording
 from ..engine.array import Array
 from ..engine.call import call
 from ..layers import quantized as layers
 from ..layers import quantized_state
 from ..layers.codes import Contents
 from ..plan.quantized import QuantizedAffine
-from . import operators
+from . import direct, operators
 from .hadamard import ifwht
 from .products import linear
+from .weights import ReadOnly, refusal
 
 # "shift" is the bias, and "signs" includes the gains. Pickles hold these names.
 _BUFFERS = ("codes", "scales", "shift", "signs", "high_codes")
+
+MARKER_SHAPE = (1,)
+"""Of what `save_pretrained` writes in the place of a quantised weight. pretrained.py says why."""
 
 
 class _Arguments(NamedTuple):
@@ -52,6 +56,15 @@ class _Arguments(NamedTuple):
         shape = self.codes.shape[0], self.in_features
         return QuantizedAffine("quantized_linear", shape, format, self.activation_bits, self.block, None)
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """In the order of the operation's operands."""
+        return self.codes, self.scales, self.bias, self.factors, self.high_codes
+
+    def form(self) -> str:
+        """All that the kernels depend on."""
+        tensors = [None if tensor is None else (tensor.dtype, *tensor.shape) for tensor in self.tensors()]
+        return str((tensors, self[4:9], self[10:]))
+
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     """A `linmat.QuantizedLinear` in the place of an `nn.Linear`. Its weights are frozen; gradients reach its input.
@@ -60,6 +73,10 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     >>> lm.torch.QuantizedLinear(plain)(torch.ones(64)).tolist()
     [7.0, 7.0]
     """
+
+    _is_transposed = False
+    """Whether `weight` is [in, out], as it was in the module that this one replaced."""
+    _form: str | None = None
 
     def __init__(self, layer: layers.QuantizedLinear, *, device: Any = "cpu", dtype: Any = torch.float32) -> None:
         """`dtype` is that of `weight` and `bias`, for code that reads them. A result has the dtype of its input."""
@@ -79,10 +96,26 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         self.bits, self.group_size, self.activation_bits = layer.bits, layer.group_size, layer.activation_bits
         self.block, format = layer._op.block, layer._op.format
         self._levels, self._group_shift = list(format.levels) if format.levels else None, format.shift
+        self._form = None
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
             self.register_buffer(name, values, persistent=False)
+
+    def _hollow(self, rows: int) -> None:
+        """Gives a layer on the meta device, which has no values to lose, that many outputs."""
+        self.out_features = rows
+        for name in ("codes", "scales", "shift", "high_codes"):
+            if (tensor := self._buffers[name]) is not None:
+                self._buffers[name] = tensor.new_empty((rows, *tensor.shape[1:]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            # `layer.bias += delta` has changed the float32 bias in place, and now assigns it to itself.
+            if name == "bias" and value is self.shift:
+                return
+            raise refusal()
+        super().__setattr__(name, value)
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         """The first release had no tables, zero points or second plane."""
@@ -107,17 +140,51 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        operators.check("QuantizedLinear", x=input, scales=self.scales)
-        return _operator(operators.autocast(input), *self._arguments())
+        if not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cuda:
+            held = self._buffers
+            codes = held["codes"]
+            is_watched = profiling.active or recording.active
+            if not is_watched and operators.is_unobserved(input) and codes.get_device() == input.get_device():
+                tensors = codes, held["scales"], held["shift"], held["signs"], held["high_codes"]
+                return direct.product(self._form or self._learn_form(), self._operation, input, tensors)
+        return self._through_operator(input, self._arguments())
+
+    def _learn_form(self) -> str:
+        self._form = form = self._arguments().form()
+        return form
+
+    def _operation(self) -> QuantizedAffine:
+        return self._arguments().op()
+
+    def _through_operator(self, x: Tensor, held: _Arguments) -> Tensor:
+        if isinstance(x, Tensor) and x.layout is torch.jagged and x.is_contiguous() and x._ragged_idx == 1:
+            rows = self._through_operator(x.values(), held)
+            return torch.nested.nested_tensor_from_jagged(rows, x.offsets())
+        operators.check("QuantizedLinear", x=x, scales=held.scales)
+        return _operator(operators.autocast(x), *held)
 
     @property
     def weight(self) -> Tensor:
-        """The [out, in] weight that the codes stand for, for modules that read it. It is computed at each read."""
-        return _dequantized(self._arguments()).to(self._like.dtype)
+        """The [out, in] weight that the codes stand for, read-only. It is decoded at each use of its values."""
+        held, dtype = self._arguments(), self._like.dtype
+        if torch.compiler.is_compiling():
+            weight = _dequantized(held).to(dtype)
+        else:
+            weight = ReadOnly.of(
+                lambda: _dequantized(held).to(dtype),
+                (self.out_features, self.in_features),
+                self._like,
+                lambda x: self._through_operator(x, held._replace(bias=None)),
+            )
+        return weight.T if self._is_transposed else weight
 
     @property
     def bias(self) -> Tensor | None:
-        return None if self.shift is None else self.shift.to(self._like.dtype)
+        """In float32 it is the layer's own. In another dtype it is a copy, and so read-only."""
+        shift, dtype = self.shift, self._like.dtype
+        if shift is None or shift.dtype == dtype or torch.compiler.is_compiling():
+            return None if shift is None else shift.to(dtype)
+        return ReadOnly.of(lambda: shift.to(dtype), shift.shape, self._like)
 
     def extra_repr(self) -> str:
         return (
@@ -135,23 +202,31 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
         return super()._apply(move, recurse)
 
-    def _saved(self) -> dict[str, Any]:
-        held: list[Any] = [
-            None if (tensor := getattr(self, name)) is None else tensor.cpu().numpy() for name in _BUFFERS
-        ]
-        codes, scales, bias, factors, high_codes = held
-        op = self._arguments().op()
-        return quantized_state.saved(Contents(op, Packed(codes, high_codes, scales), bias, factors))
+    def _saved(self) -> dict[str, Tensor]:
+        """On the meta device, one made-up row gives the keys, dtypes and widths."""
+        is_meta = self.codes.is_meta
+        held: list[Any] = [getattr(self, name) for name in _BUFFERS]
+        op = self._operation()
+        if is_meta:
+            shapes = [None if each is None else each.shape if each is self.signs else (1, *each.shape[1:]) for each in held]
+            held = [shape and torch.ones(shape, dtype=each.dtype, device="cpu") for each, shape in zip(held, shapes, strict=True)]
+            op = self._arguments()._replace(codes=held[0]).op()
+        codes, scales, bias, factors, high_codes = (None if each is None else each.detach().cpu().numpy() for each in held)
+        packed: Any = codes, high_codes, scales
+        state = quantized_state.saved(Contents(op, Packed(*packed), bias, factors))
+        tensors = {key: torch.from_numpy(np.ascontiguousarray(values)) for key, values in state.items()}
+        for key in tensors.keys() & {"codes", "scales", "zeros", "offsets", "bias"} if is_meta else ():
+            tensors[key] = tensors[key].new_empty((self.out_features, *tensors[key].shape[1:]), device="meta")
+        return tensors
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for key, values in self._saved().items():
-            destination[prefix + key] = torch.from_numpy(np.ascontiguousarray(values))
+        destination.update({prefix + key: values for key, values in self._saved().items()})
 
     def _load_from_state_dict(
         self,
         state: dict[str, Any],
         prefix: str,
-        metadata: object,
+        metadata: dict[str, Any],
         strict: bool,
         missing: list[str],
         unexpected: list[str],
@@ -159,6 +234,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         """The saved layer's options replace this one's. Its shape must be the same, and it keeps a bias or none."""
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if "codes" in saved and "weight" in saved and saved["weight"].shape == MARKER_SHAPE:
+            del saved["weight"]
         if "codes" not in saved:
             missing += [prefix + key for key in self._saved() if key not in saved]
             unexpected += [prefix + key for key in saved]
@@ -170,14 +247,26 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             missing.append(prefix + "bias")
             saved["bias"] = self.shift
         try:
-            layer = layers.QuantizedLinear.from_state_dict({key: saved[key].cpu() for key in saved}, device="cpu")
+            layer = restored(saved)
             if (layer.in_features, layer.out_features) != (self.in_features, self.out_features):
                 raise ShapeError(
                     f"the saved layer is {layer!r}, and this one {self.in_features} → {self.out_features}."
                 )
+            if self._like.is_meta or self.codes.is_meta:
+                if not metadata.get("assign_to_params_buffers"):
+                    raise DeviceError("the layer is on the meta device. Pass assign=True to load_state_dict.")
+                place = saved["codes"].device if isinstance(saved["codes"], Tensor) else "cpu"
+                self._like = torch.empty(0, dtype=self._like.dtype, device=place)
             self._adopt(layer)
         except LinmatError as error:
             errors.append(f"{prefix.rstrip('.')}: {error}")
+
+
+def restored(saved: dict[str, Any]) -> layers.QuantizedLinear:
+    if any(isinstance(value, Tensor) and value.is_meta for value in saved.values()):
+        raise DeviceError("the saved layer is on the meta device, and has no values.")
+    on_host = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in saved.items()}
+    return layers.QuantizedLinear.from_state_dict(on_host, device="cpu")
 
 
 def _fields(plane: Tensor, bits: int) -> Tensor:
@@ -218,6 +307,10 @@ def _empty(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
 
 def _run(x: Tensor, *arguments: Any) -> Tensor:
     held = _Arguments(*arguments)
+    if x.is_cuda and x.layout is torch.strided and not (profiling.active or recording.active):
+        if any(tensor is not None and tensor.device != x.device for tensor in held.tensors()):
+            raise DeviceError(f"QuantizedLinear: x is on {x.device}, and not all of the layer is. Move it with .to().")
+        return direct.product(held.form(), held.op, x, held.tensors())
     result = _empty(x, held.codes)
     given, *floats, out = map(operators.operand, (x, held.scales, held.bias, held.factors, result))
     with gpu_tensors.beside([x]) if x.is_cuda else nullcontext():
@@ -254,5 +347,6 @@ _operator = operators.define(
     "str? shift=None) -> Tensor",
     _run,
     _empty,
+    recordable=True,
 )
 _operator.register_autograd(_backward, setup_context=_remember)

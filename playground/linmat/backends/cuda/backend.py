@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
@@ -15,6 +16,7 @@ from ...core.errors import DeviceError
 from ...plan.specs import Scratch, Spec
 from ..protocol import Backend, Launch, Step, Timer
 from .context import Context, Event
+from .direct import Direct, Lanes
 from .graph import Graph
 from .kernel import Kernel
 from .launcher import Launcher
@@ -35,6 +37,7 @@ class CudaBackend(Backend):
             self.streams = Streams(self.context)
         self.sharing = Sharing(self.context, self.streams, self.pool)
         self._launcher = Launcher(self.context, self.streams, self.pool, target.capability)
+        self._lanes = Lanes(self)
         # Every call allocates, so it is spared this method's own frame.
         vars(self)["allocate"] = self.pool.take
 
@@ -92,6 +95,9 @@ class CudaBackend(Backend):
 
     def capture(self, steps: Sequence[Step]) -> Launch:
         return Launch("cuda_graph", Graph(self.context, self.streams, self._launcher, steps).run)
+
+    def direct(self, launches: Sequence[Any], sizes: Sequence[int | Buffer | None]) -> Direct:
+        return Direct(self._lanes, launches, sizes)
 
     @contextmanager
     def timed(self) -> Iterator[Timer]:
