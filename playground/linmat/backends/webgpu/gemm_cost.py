@@ -39,6 +39,7 @@ class Pace(NamedTuple):
 _PACES: dict[str, Pace] = {
     "gemm_128x128x16_16x8u": Pace(2, 65.5, 127),
     "gemm_64x64x16_8x4u": Pace(5, 22.9, 43),
+    "gemm_64x64x32_8x4u": Pace(2, 23.5, 23),
     "gemm_32x128x32_8x4u": Pace(2, 22.9, 46),
     "gemm_32x32x32_4x4u": Pace(5, 7.0, 22),
     "gemm_16x64x64_4x4u": Pace(2, 5.0, 16),

@@ -67,7 +67,7 @@ FAMILIES = {
         busy=264,
         large=Tile(128, 128, 16, 16, 8),
         medium=Tile(64, 64, 16, 8, 4),
-        narrow=(Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
+        narrow=(Tile(64, 64, 32, 8, 4), Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
         flat=Tile(16, 64, 64, 4, 4),
         row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
