@@ -69,3 +69,10 @@ def test_int32_holds_ids(device):
     ):
         with pytest.raises(lm.DTypeError):
             misuse()
+
+
+def test_a_host_table_of_integers_gives_floats_as_it_always_did(device):
+    ids = lm.asarray([1], "int32", device)
+    for table in (np.int32([4, 1]), np.array([False, True])):
+        taken = lm.take(table, ids)
+        assert (taken.dtype.is_float, taken.tolist()) == (True, [1])

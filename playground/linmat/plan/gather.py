@@ -27,10 +27,12 @@ class Take(NamedTuple):
     """Whether negative ids count from the end."""
     checked: bool = True
     """Whether the host has found the ids to be in range."""
+    exact: bool = False
+    """Whether the table keeps its dtype if that is int32 or bool. Such host data becomes floats, as in a product."""
 
     @property
     def signature(self) -> Signature:
-        return Signature((Operand("table"), Operand("ids", Role.INDEX)), exact=True)
+        return Signature((Operand("table"), Operand("ids", Role.INDEX)), exact=self.exact)
 
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         table, ids = shapes
