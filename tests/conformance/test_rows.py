@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import tuning
 
 from .checks import assert_exact, assert_within, dtypes_of, guarded, normal, placed, rounded
 from .targets import retargeted
@@ -55,6 +56,55 @@ def test_half_rows_at_any_axis_and_strides(device, rng, op, dtype):
             check(op, out, x[::-1], axis, **vectors)
 
 
+def require_hardware(device):
+    if device.is_software:
+        pytest.skip("a software adapter holds no row in registers")
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_around_what_a_team_or_a_tile_holds(device, rng, op, dtype):
+    require_hardware(device)
+    for n in (16, 17, 65, 255, 511, 512, 520, 1536, 1537, 8192, 8200, 32767, 32768, 32769, 70000):
+        x, vectors = normal(rng, 5 if n < 9000 else 2, n, dtype=dtype), vectors_for(op, rng, n, dtype)
+        x[0] = np.sort(x[0])
+        with guarded(x.shape, dtype, device) as out:
+            given = {name: placed(vector, dtype, device) for name, vector in vectors.items()}
+            check(op, getattr(lm, op)(placed(x, dtype, device), **given, out=out), x, **vectors)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_rows_that_lie_side_by_side(device, rng, op):
+    require_hardware(device)
+    for n, across in ((3, 70), (16, 33), (17, 32), (1024, 35), (1025, 17), (4096, 9), (4097, 2)):
+        x, vectors = normal(rng, 2, n, across), vectors_for(op, rng, n)
+        with guarded(x.shape, "float32", device) as out:
+            check(op, getattr(lm, op)(placed(x, "float32", device), **vectors, axis=1, out=out), x, 1, **vectors)
+
+
+@pytest.mark.parametrize(
+    ("op", "n", "axis"),
+    [("softmax", 13, 0), ("layer_norm", 128, 1), ("softmax", 129, 1), ("rms_norm", 500, 0), ("softmax", 1300, 0)],
+)
+def test_rows_that_a_shader_holds_in_registers(shader_gpu, rng, op, n, axis):
+    x, vectors = normal(rng, 35, n), vectors_for(op, rng, n)
+    x[1, -1] = NAN
+    stored = placed(x if axis else x.T, "float32", shader_gpu)
+    with guarded(stored.shape, "float32", shader_gpu) as out, retargeted(shader_gpu, table=tuning.FAMILIES["nvidia"]):
+        getattr(lm, op)(stored, **vectors, axis=axis, out=out)
+        result = out if axis else out.T
+        check(op, result[::2], x[::2], **vectors)
+        assert np.isnan(result[1].numpy()).all()
+
+
+def test_a_long_softmax_that_is_mostly_masked(device):
+    x = np.full((3, 40000), -INF, np.float32)
+    x[1, [5, -1]], x[2, 0], x[2, -1] = -3e38, -3e38, 3e38
+    expected = np.zeros(x.shape)
+    expected[1, [5, -1]], expected[2, -1] = 0.5, 1
+    assert_within(lm.softmax(x, device=device), expected, expected, 8)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_rows_of_host_data_in_place_and_empty(device, rng, op):
     function, x = getattr(lm, op), normal(rng, 4, 7).astype(np.float32)
@@ -76,6 +126,13 @@ def test_softmax_of_masks_and_large_values(device):
     expected = [[0, 0, 0], [0.5, 0, 0.5], [0.5, 0.5, 0], [1, 0, 0], [0.5, 0, 0.5], [0, 1, 0]]
     result = lm.softmax(lm.asarray(x, "float32", device))
     assert_within(result, np.array(expected), np.array(expected), 8)
+
+
+def test_softmax_keeps_subnormal_results(device):
+    if device.kind == "webgpu":
+        pytest.skip("WGSL may flush them")
+    x = np.array([0, -88, -95, -100], np.float32)
+    np.testing.assert_allclose(lm.softmax(x, device=device), np.exp(x.astype(np.float64)), rtol=1e-5, atol=2.0**-149)
 
 
 def test_layer_norm_of_float16_whose_squares_overflow(device):
@@ -104,7 +161,7 @@ def test_rows_with_no_spread_give_zeros(device, eps):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("n", [7, 33])
+@pytest.mark.parametrize("n", [7, 33, 33001])
 def test_a_nan_stays_in_its_row(device, rng, op, n):
     x, vectors = normal(rng, 9, n), vectors_for(op, rng, n)
     x[1, 0], x[3, -1], x[5, 2], x[7] = NAN, -NAN, INF, -INF
