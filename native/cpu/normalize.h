@@ -231,7 +231,8 @@ EXPORT int KERNEL(normalize)(const Normalization *plan, Buffers buffers) {
     if (magnitude(plan->x.row_step) < magnitude(plan->x.col_step) || plan->out.col_step != 1) {
         // Rows that lie side by side share their cache lines, so a tile takes several lines' worth.
         isize most = min(NORMALIZE_WIDE_TILE / pitch, 4 * CACHE_LINE / REAL_BYTES);
-        tile_rows = most < LANES ? max(most, 1) : most / LANES * LANES;
+        // Fewer rows than a vector has lanes would move an element at a time, so they may outgrow the cache to be that many.
+        tile_rows = most >= LANES ? most / LANES * LANES : pitch <= 8 * NORMALIZE_WIDE_TILE / LANES ? LANES : 1;
     }
     NormalizeJob job = {plan, buffers, min(tile_rows, plan->rows), pitch};
     isize lines = !is_direct(&plan->weight, n) + !is_direct(&plan->bias, n);

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import linmat as lm
 
-from .timing import check, print_table, seconds_per_call
+from .cpu_timing import compare
+from .timing import check, print_table
 
 SHAPES = [(16384, 128), (512, 4096), (64, 4096), (2000, 577), (32, 50257)]
 
@@ -17,15 +18,15 @@ def contenders(op, x, weight):
     """Both allocate their result."""
     tensor, factors, shape = torch.from_numpy(x), torch.from_numpy(weight), x.shape[-1:]
     return {
-        "softmax": (lambda _: lm.softmax(x, device="cpu"), lambda _: torch.softmax(tensor, -1)),
-        "softmax, axis 0": (lambda _: lm.softmax(x, 0, device="cpu"), lambda _: torch.softmax(tensor, 0)),
+        "softmax": (lambda: lm.softmax(x, device="cpu"), lambda: torch.softmax(tensor, -1)),
+        "softmax, axis 0": (lambda: lm.softmax(x, 0, device="cpu"), lambda: torch.softmax(tensor, 0)),
         "layer_norm": (
-            lambda _: lm.layer_norm(x, weight, weight, device="cpu"),
-            lambda _: functional.layer_norm(tensor, shape, factors, factors),
+            lambda: lm.layer_norm(x, weight, weight, device="cpu"),
+            lambda: functional.layer_norm(tensor, shape, factors, factors),
         ),
         "rms_norm": (
-            lambda _: lm.rms_norm(x, weight, device="cpu"),
-            lambda _: functional.rms_norm(tensor, shape, factors, 1e-6),
+            lambda: lm.rms_norm(x, weight, device="cpu"),
+            lambda: functional.rms_norm(tensor, shape, factors, 1e-6),
         ),
     }[op]
 
@@ -33,9 +34,10 @@ def contenders(op, x, weight):
 def ratio(op, shape):
     rng = np.random.default_rng(0)
     ours, theirs = contenders(op, rng.standard_normal(shape, np.float32), rng.standard_normal(shape[-1], np.float32))
-    check(op, ours(0), theirs(0).numpy())
-    seconds = seconds_per_call({"ours": (ours, lambda: None), "theirs": (theirs, lambda: None)}, calls=4, runs=9)
-    return f"{seconds['theirs'] / seconds['ours']:.2f}"
+    check(op, ours(), theirs().numpy())
+    # Each contender's threads spin for a while after its turn, and would take cores from the other's.
+    (row,) = compare(op, {"linmat": ours, "PyTorch": theirs}, {"PyTorch": None}, rounds=2, settle=0.05)
+    return row[3]
 
 
 def rows():

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import types
 
 import ml_dtypes
 import numpy as np
@@ -100,3 +101,9 @@ def test_a_subclass_of_a_layer_may_have_any_metaclass(layer):
         pass
 
     assert type(Mine.from_weights(np.ones((2, 64)), device="cpu")) is Mine
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_library_that_another_thread_is_still_importing(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert lm.asarray(np.ones(2, np.float32), device="cpu").tolist() == [1, 1]

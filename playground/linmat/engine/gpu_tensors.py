@@ -25,7 +25,7 @@ from .profiling import Report
 
 def _is_cupy(x: Any) -> bool:
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(x, cupy.ndarray)
+    return cupy is not None and isinstance(x, getattr(cupy, "ndarray", ()))
 
 
 def is_gpu_tensor(x: Any) -> bool:

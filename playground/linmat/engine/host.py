@@ -51,7 +51,8 @@ class Form(NamedTuple):
 
 def is_torch(data: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(data, torch.Tensor)
+    # Another thread may be half way through importing it.
+    return torch is not None and isinstance(data, getattr(torch, "Tensor", ()))
 
 
 def is_dask(data: object) -> bool:
