@@ -11,23 +11,23 @@
 // ROUNDS     for each round: `places`, the vec4 index of each register relative to the thread's first one;
 //            `spread`, the (mask, shift) pairs that make that first index out of the thread's;
 //            `butterflies`, the distances between the registers that are combined
-// PARTS      1, or 2 to pass half of each vec4 at a time, in half the workgroup memory
+// PARTS      1, or 2 or 4 to pass a part of each vec4 at a time, in that much less workgroup memory
+// ORDER      that of the coefficients. Unless it is natural, STORES has each vec4 that a thread stores: its index
+//            relative to the thread's first one, and the register and component of each of its elements
 // SOURCE     "x", or "out" when the pass is in place
 #include "common.wgsl"
 #let REGISTERS = len(ROUNDS[0].places)
 #let VECTORS = 1 << (TILE_BITS - 2)
+#let COMPONENTS = ["xyzw"[i : i + 4 // PARTS] for i in range(0, 4, 4 // PARTS)]
 #let RUN = "col" if COLUMN_BITS else "point"
 
 #if len(ROUNDS) > 1
-var<workgroup> tile: array<vec${4 // PARTS}f, ${VECTORS}>;
+var<workgroup> tile: array<${"f32" if PARTS == 4 else f"vec{4 // PARTS}f"}, ${VECTORS}>;
 
 // Folding high bits into the low ones puts neighbouring threads on different banks in every round.
 fn slot(vector: u32) -> u32 {
-#if PARTS == 1
-  return vector ^ (((vector >> 3u) ^ (vector >> 6u)) & 7u);
-#else
-  return vector ^ (((vector >> 4u) ^ (vector >> 8u)) & 15u);
-#end
+#let FOLD = 2 + PARTS.bit_length()
+  return vector ^ ((${" ^ ".join(f"(vector >> {shift}u)" for shift in range(FOLD, max(TILE_BITS - 2, FOLD + 1), FOLD))}) & ${(1 << FOLD) - 1}u);
 }
 #end
 
@@ -75,14 +75,35 @@ fn begin(run: Run, bits: vec4u) -> vec4f {
   return v;
 }
 
-fn finish(run: Run, sum: vec4f) {
-  if (!run.exists) { return; }
+fn scaled(run: Run, sum: vec4f) -> vec4f {
   var v = sum * p.scale;
 #if "signs_after" in OPERANDS
   v *= signs_after_load(run.at.signs_after, p.signs_after_${RUN}, run.last);
 #end
-  out_store(run.at.out, p.out_${RUN}, run.last, v);
+  return v;
 }
+
+#if not OPERANDS["out"].wide
+fn finish(run: Run, sum: vec4f) {
+  if (run.exists) { out_store(run.at.out, p.out_${RUN}, run.last, scaled(run, sum)); }
+}
+#end
+
+#if ORDER != "natural"
+// Where the element at `index` of the tile belongs. Dyadic order reverses the bits of the point, and sequency order
+// then undoes a Gray code. All this is linear over XOR, so a thread needs it only for its first element.
+fn ordered(group: u32, index: u32) -> u32 {
+  let point = (index >> ${COLUMN_BITS}u) & ${(1 << POINT_BITS) - 1}u;
+  var rank = reverseBits(point) >> ${32 - POINT_BITS}u;
+#for shift in (1, 2, 4, 8) if ORDER != "dyadic" else ()
+  rank ^= rank >> ${shift}u;
+#end
+#if ORDER == "zigzag"
+  rank ^= (${"group" if POINT_BITS == TILE_BITS else f"(index >> {POINT_BITS}u)"} & 1u) * ${(1 << POINT_BITS) - 1}u;
+#end
+  return index ^ ((point ^ rank) << ${COLUMN_BITS}u);
+}
+#end
 
 @compute @workgroup_size(${VECTORS // REGISTERS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -90,18 +111,18 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   if (group >= p.groups) { return; }
 
 #for r, round in enumerate(ROUNDS)
-  let first${r} = ${" | ".join(f"((thread & {mask}u) << {shift}u)" for mask, shift in round.spread)};
+  let first${r} = ${" | ".join(f"((thread & {mask}u) {'<<' if shift >= 0 else '>>'} {abs(shift)}u)" for mask, shift in round.spread)};
 #if r == 0
 #for i, place in enumerate(round.places)
   let run${i} = find(group, first0 | ${place}u);
-  let bits${i} = fetch(run${i});
+  let bits${i} = ${f"bits{i - 1}.zwzw" if OPERANDS[SOURCE].wide and i % 2 else f"fetch(run{i})"};
 #end
 #for i in range(REGISTERS)
   var v${i} = begin(run${i}, bits${i});
 #end
 #else
-#for part in ["xyzw"] if PARTS == 1 else ["xy", "zw"]
-#if part == "zw"
+#for part in COMPONENTS
+#if part != COMPONENTS[0]
   workgroupBarrier();
 #end
   // A thread first writes only the slots that it last read, so that needs no barrier.
@@ -114,7 +135,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #end
 #for i in range(REGISTERS)
-  v${i} = ${f"xyzw{r}_{i}" if PARTS == 1 else f"vec4f(xy{r}_{i}, zw{r}_{i})"};
+  v${i} = vec4f(${", ".join(f"{part}{r}_{i}" for part in COMPONENTS)});
 #end
 #end
 #for distance in round.butterflies
@@ -126,7 +147,26 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #end
 
+  let first = first${len(ROUNDS) - 1};
+#if ORDER != "natural"
+  let to = ordered(group, first * 4u);
+#for place, elements in STORES
+  {
+    let v = vec4f(${", ".join(f"v{i}[{component}]" for i, component in elements)});
+    finish(find(group, (to >> 2u) ^ ${place}u), select(v, v.wzyx, (to & 3u) != 0u));
+  }
+#end
+#elif OPERANDS["out"].wide
+#for i, place in list(enumerate(ROUNDS[-1].places))[::2]
+  {
+    let run = find(group, first | ${place}u);
+    let next = find(group, first | ${place + 1}u);
+    if (run.exists) { out_store_eight(run.at.out, scaled(run, v${i}), scaled(next, v${i + 1})); }
+  }
+#end
+#else
 #for i, place in enumerate(ROUNDS[-1].places)
-  finish(find(group, first${len(ROUNDS) - 1} | ${place}u), v${i});
+  finish(find(group, first | ${place}u), v${i});
+#end
 #end
 }

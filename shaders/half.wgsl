@@ -26,3 +26,20 @@ fn to_bfloat16(value: vec4f) -> vec4u {
   let rounded = (bits + vec4u(0x7fffu) + ((bits >> vec4u(16u)) & vec4u(1u))) >> vec4u(16u);
   return select(rounded, vec4u(0x7fc0u), (bits & vec4u(0x7fffffffu)) > vec4u(0x7f800000u));
 }
+
+// Two to a word on the way out. What is already rounded, and within the normal range, packs the same on every device.
+fn to_float16_pairs(value: vec4f) -> vec2u {
+  let bits = bitcast<vec4u>(value);
+  let above = (bits << vec4u(1u)) - vec4u(0x71000000u);
+  if (max(max(above.x, above.y), max(above.z, above.w)) < 0x8effe000u - 0x71000000u) {
+    let rounded = bitcast<vec4f>((bits + vec4u(0xfffu) + ((bits >> vec4u(13u)) & vec4u(1u))) & vec4u(0xffffe000u));
+    return vec2u(pack2x16float(rounded.xy), pack2x16float(rounded.zw));
+  }
+  let halves = to_float16(value);
+  return halves.xz | (halves.yw << vec2u(16u));
+}
+
+fn to_bfloat16_pairs(value: vec4f) -> vec2u {
+  let halves = to_bfloat16(value);
+  return halves.xz | (halves.yw << vec2u(16u));
+}

@@ -59,7 +59,11 @@ fn ${name}_load(i: u32, step: u32, last: u32) -> ${run_type} {
   return ${name}_decode(${name}_fetch(i, step, last));
 }
 
-#if operand.written
+#if operand.written and operand.wide
+fn ${name}_store_eight(i: u32, low: vec4f, high: vec4f) {
+  ${name}_data[i >> 3u] = vec4u(to_${operand.dtype}_pairs(low), to_${operand.dtype}_pairs(high));
+}
+#elif operand.written
 #if not operand.vector
 fn ${name}_put(i: u32, bits: u32) {
 #if operand.f16

@@ -17,7 +17,7 @@ typedef struct {
 } Tiles;
 
 typedef struct {
-    isize rows;
+    isize rows, first_row, order;
     Matrix x, before, after, out;
 } Tile;
 
@@ -25,7 +25,9 @@ static Tile tile_at(const Tiles *all, isize index) {
     const Transform *p = all->plan;
     isize down = ceil_div(p->rows, all->tile_rows), row = index % down * all->tile_rows;
 #define ROWS_OF(operand) from(matrix_of(&p->operand, &p->batch, index / down, all->buffers), row, 0)
-    return (Tile){min(all->tile_rows, p->rows - row), ROWS_OF(x), ROWS_OF(before), ROWS_OF(after), ROWS_OF(out)};
+    return (Tile){
+        min(all->tile_rows, p->rows - row), row, p->order, ROWS_OF(x), ROWS_OF(before), ROWS_OF(after), ROWS_OF(out),
+    };
 }
 
 static int run_tiles(Task task, const Tiles *all, isize scratch_elements) {
@@ -74,6 +76,42 @@ static void write_tile(Matrix out, Matrix signs, const real *data, isize pitch, 
     }
 }
 
+// The place in natural order of coefficient k. It is linear over XOR.
+INLINE isize natural_place(isize k, isize n, isize order) {
+    if (order == NATURAL) return k;
+    return __builtin_bitreverse32(order == DYADIC ? k : k ^ k >> 1) >> (32 - __builtin_ctzll(n));
+}
+
+// Where a long row's element lies in scratch, whose runs are padded.
+INLINE isize padded(isize place) { return place + (size_t)place / FWHT_RUN * PADDING; }
+
+// Stores a tile whose coefficients are in natural order in `data`, in the order wanted. n is at least 4.
+static void write_ordered(const Tile *tile, const real *data, isize n) {
+    Matrix out = tile->out, signs = tile->after;
+    // Vectors lie along the axis that is contiguous in `out`.
+    if (has_runs(flipped(out)) && !signs.data && tile->order != ZIGZAG && tile->rows % LANES == 0) {
+        for (isize k = 0; k < n; k++)
+            for (isize row = 0; row < tile->rows; row += LANES) {
+                const real *first = data + row * n + natural_place(k, n, tile->order);
+#define DOWN(i, _) first[i * n]
+                store_as(at(out, row, k), out.dtype, (vec){EACH_LANE(DOWN, 0)});
+            }
+        return;
+    }
+    isize lanes[LANES];
+    for (isize i = 0; i < LANES; i++) lanes[i] = natural_place(i % n, n, tile->order);
+    for (isize row = 0; row < tile->rows; row++) {
+        const real *line = data + row * n;
+        isize turn = tile->order == ZIGZAG && (tile->first_row + row) % 2 ? n - 1 : 0;
+        for (isize k = 0; k < n; k += LANES) {
+            isize first = natural_place(k ^ turn, n, tile->order);
+#define ALONG(i, place) line[place(first ^ lanes[i])]
+            vec v = n > FWHT_RUN ? (vec){EACH_LANE(ALONG, padded)} : (vec){EACH_LANE(ALONG, )};
+            write_lanes(out, row, k, n - k, signs.data ? v * read_signs(signs, row, k, n - k) : v);
+        }
+    }
+}
+
 // Whether the rows follow one another, so that the tile is one long row.
 INLINE int is_flat(Matrix m, isize rows, isize n) { return rows == 1 || m.row_step == n * m.col_step; }
 
@@ -84,7 +122,7 @@ static void transform_rows(const Tile *tile, isize n, real scale, real *data) {
     int flat_out = is_flat(tile->out, rows, n) && (rows == 1 || !tile->after.data);
     // The first pass reads x itself, and the last writes out itself, where nothing has to be converted.
     int direct_x = flat_x && whole && has_real_runs(tile->x) && !tile->before.data;
-    int direct_out = flat_out && whole && has_real_runs(tile->out) && !tile->after.data;
+    int direct_out = flat_out && whole && has_real_runs(tile->out) && !tile->after.data && tile->order == NATURAL;
     real *result = direct_out ? (real *)tile->out.data : data;
 
     isize first = n <= 2 * RADIX * LANES ? n : RADIX * LANES;
@@ -100,13 +138,14 @@ static void transform_rows(const Tile *tile, isize n, real scale, real *data) {
         first_pass(data, source, count, first, 1, &fetch);
         later_passes(result, data, count, first, n, scale, &fetch);
     }
-    if (!direct_out) write_tile(tile->out, tile->after, data, n, flat_out ? 1 : rows, flat_out ? count : n);
+    if (tile->order != NATURAL) write_ordered(tile, data, n);
+    else if (!direct_out) write_tile(tile->out, tile->after, data, n, flat_out ? 1 : rows, flat_out ? count : n);
 }
 
 // A row of several runs. Each is finished in the first cache, and they are then combined as columns.
 static void transform_long_row(const Tile *tile, isize n, real scale, real *scratch) {
     int direct_x = has_real_runs(tile->x) && !tile->before.data;
-    int direct_out = has_real_runs(tile->out) && !tile->after.data;
+    int direct_out = has_real_runs(tile->out) && !tile->after.data && tile->order == NATURAL;
     Rows data = {scratch, FWHT_RUN + PADDING};
     isize runs = n / FWHT_RUN, first = RADIX * LANES, size = size_of(tile->x.dtype);
     Fetch fetch = {(uintptr_t)tile->x.data + FWHT_RUN * size, (uintptr_t)tile->out.data,
@@ -119,6 +158,7 @@ static void transform_long_row(const Tile *tile, isize n, real scale, real *scra
         later_passes(part, part, FWHT_RUN, first, FWHT_RUN, 1, &fetch);
     }
     cross_passes(direct_out ? (Rows){(real *)tile->out.data, FWHT_RUN} : data, data, data, runs, FWHT_RUN, scale);
+    if (tile->order != NATURAL) return write_ordered(tile, scratch, n);
     for (isize run = 0, start = 0; run < runs && !direct_out; run++, start += FWHT_RUN)
         write_tile(from(tile->out, 0, start), from(tile->after, 0, start), scratch + run * data.pitch, 0, 1, FWHT_RUN);
 }
@@ -143,12 +183,15 @@ static void transform_columns(Tile tile, isize n, real scale, Rows data) {
     Matrix x = flipped(tile.x), out = flipped(tile.out);
     isize cols = tile.rows, width = round_up(cols, LANES);
     int direct_x = cols == width && has_real_runs(x) && !tile.before.data;
-    int direct_out = cols == width && has_real_runs(out) && !tile.after.data;
+    int direct_out = cols == width && has_real_runs(out) && !tile.after.data && tile.order == NATURAL;
     Rows source = direct_x ? (Rows){(real *)x.data, x.row_step / REAL_BYTES} : data;
     Rows result = direct_out ? (Rows){(real *)out.data, out.row_step / REAL_BYTES} : data;
     if (!direct_x) read_tile(data.data, data.pitch, x, flipped(tile.before), n, cols);
     cross_passes(result, data, source, n, width, scale);
-    if (!direct_out) write_tile(out, flipped(tile.after), data.data, data.pitch, n, cols);
+    for (isize k = 0; k < n && !direct_out; k++) {
+        const real *line = data.data + natural_place(k, n, tile.order) * data.pitch;
+        write_tile(from(out, k, 0), from(flipped(tile.after), k, 0), line, 0, 1, cols);
+    }
 }
 
 static void columns_task(const void *context, isize first, isize last, char *scratch) {
@@ -158,7 +201,7 @@ static void columns_task(const void *context, isize first, isize last, char *scr
         transform_columns(tile_at(all, index), all->plan->n, all->plan->scale, data);
 }
 
-// Vectors lie across neighbouring transforms. n is at least 2.
+// Vectors lie across neighbouring transforms. n is at least 2, and the order is not ZIGZAG.
 EXPORT int KERNEL(columns)(const Transform *plan, Buffers buffers) {
     isize width = LANES;
     while (width < plan->rows && width < COLUMNS_WIDTH && 2 * width * plan->n <= COLUMNS_TILE) width *= 2;

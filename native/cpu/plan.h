@@ -18,6 +18,7 @@ typedef ptrdiff_t isize;
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
 enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
+enum { NATURAL, DYADIC, SEQUENCY, ZIGZAG };
 enum { OK, OUT_OF_MEMORY };
 
 // A batch of matrices in the buffer at `slot`, which is negative if there is none. Steps count elements.
@@ -65,7 +66,7 @@ typedef struct {
 // out = after ⊙ scale · H · (before ⊙ x), for each row of length n.
 typedef struct {
     double scale;
-    isize rows, n;
+    isize rows, n, order;
     Batch batch;
     Operand x, before, after, out;
 } Transform;

@@ -4,6 +4,9 @@
 
 constexpr int SIGNS_BEFORE = THIRD, SIGNS_AFTER = FOURTH;
 
+// The orders of `Hadamard` in plan/specs.py.
+enum Ordering { NATURAL, DYADIC, SEQUENCY, ZIGZAG };
+
 // One butterfly for each bit of MASK, which is over the index into a thread's values.
 template <int MASK, class Real, int COUNT>
 INLINE void combine(Real (&v)[COUNT]) {
@@ -38,4 +41,11 @@ template <int BLOCK, class T>
 INLINE void prefetch(const T* first, int count) {
   for (int byte = threadIdx.x * 128; byte < count * sizeof(T); byte += 128 * BLOCK)
     asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)first + byte));
+}
+
+// COUNT of the signs, which repeat with a period of p.depth. That is mostly N, which is quicker to divide by.
+template <class T, int COUNT, int N>
+INLINE Pack<T, COUNT> signs_at(const Params& p, int role, u32 index) {
+  const T* signs = (const T*)p.data[role] + p.operand[role].offset;
+  return *(const Pack<T, COUNT>*)(signs + (p.depth == N ? index % N : index % u32(p.depth)));
 }

@@ -26,12 +26,6 @@ INLINE void mix(const float (&x)[ORDER], float (&y)[ORDER]) {
   }
 }
 
-template <int COUNT>
-INLINE Pack<SIGNS_TYPE, COUNT> signs_at(const Params& p, u32 index) {
-  const SIGNS_TYPE* signs = (const SIGNS_TYPE*)p.data[SIGNS] + p.operand[SIGNS].offset;
-  return *(const Pack<SIGNS_TYPE, COUNT>*)(signs + (p.depth == N ? index % N : index % u32(p.depth)));
-}
-
 template <int ROUND, int LOW>
 INLINE void rounds_from(const Params& p, float4* tile, OUT_TYPE* out, int length, u32 phase) {
   constexpr int BITS = rounds[ROUND];
@@ -55,7 +49,8 @@ INLINE void rounds_from(const Params& p, float4* tile, OUT_TYPE* out, int length
 #pragma unroll
         for (int c = 0; c < 4; c++) {
           v[4 * i + c] *= scale;
-          if constexpr (SIGNS == SIGNS_AFTER) v[4 * i + c] *= widen(signs_at<4>(p, phase + index).at[c]);
+          if constexpr (SIGNS == SIGNS_AFTER)
+            v[4 * i + c] *= widen(signs_at<SIGNS_TYPE, 4, N>(p, SIGNS, phase + index).at[c]);
         }
         store_vectors<1>(out + index, v + 4 * i);
       } else {
@@ -89,7 +84,8 @@ KERNEL(THREADS, BLOCKS) {
 #pragma unroll
       for (int j = 0; j < ORDER; j++) {
         column[j] = widen(given[j].at[c]);
-        if constexpr (SIGNS == SIGNS_BEFORE) column[j] *= widen(signs_at<2>(p, phase + first + j * RUN).at[c]);
+        if constexpr (SIGNS == SIGNS_BEFORE)
+          column[j] *= widen(signs_at<SIGNS_TYPE, 2, N>(p, SIGNS, phase + first + j * RUN).at[c]);
       }
       mix(column, mixed[c]);
     }

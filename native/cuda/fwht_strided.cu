@@ -1,4 +1,4 @@
-// One pass of the Walsh-Hadamard transform at any strides and dtypes, in REAL arithmetic.
+// One pass of the Walsh-Hadamard transform at any strides and dtypes, in REAL arithmetic and in ORDERING.
 //
 // The last axis holds the points, and the one before it the columns. From the top, the bits of an element's index in
 // a tile of 2^TILE_BITS give its row, its point and its column, of which there are p.code bits.
@@ -56,9 +56,19 @@ KERNEL(THREADS, 1) {
   for (; low + 3 <= row_shift; low += 3) round_of<3>(tile, low);
   for (; low < row_shift; low++) round_of<1>(tile, low);
 
+  // Where the coefficient lies in the tile that belongs at `index`.
+  auto natural = [&](u32 index) -> u32 {
+    if (ORDERING == NATURAL) return index;
+    const int bits = row_shift - column_bits;
+    const u32 last = (1 << bits) - 1, point = index >> column_bits & last;
+    const u32 rank = ORDERING == ZIGZAG && (first_row + (index >> row_shift)) & 1 ? last - point : point;
+    return index ^ (point ^ __brev(ORDERING == DYADIC ? rank : rank ^ rank >> 1) >> (32 - bits)) << column_bits;
+  };
   if (present(p, SIGNS_AFTER))
-    for_each([&](int index, const Place& place) { tile[index] *= load<REAL>(p, SIGNS_AFTER, place.at[SIGNS_AFTER]); });
+    for_each([&](int index, const Place& place) {
+      tile[natural(index)] *= load<REAL>(p, SIGNS_AFTER, place.at[SIGNS_AFTER]);
+    });
   with_pointer<REAL>(p, OUT, [&](auto* out) {
-    for_each([&](int index, const Place& place) { narrow(out[place.at[OUT]], tile[index] * REAL(p.alpha)); });
+    for_each([&](int index, const Place& place) { narrow(out[place.at[OUT]], tile[natural(index)] * REAL(p.alpha)); });
   });
 }

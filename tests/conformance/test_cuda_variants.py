@@ -8,6 +8,7 @@ import pytest
 import linmat as lm
 from linmat.backends.cuda import tuning
 from linmat.core.dtypes import as_dtype
+from linmat.plan import bases
 
 from .checks import (
     ACTIVATIONS,
@@ -151,11 +152,51 @@ def test_fwht_strided_edges(cuda, rng, bits, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 6, 11])
 def test_fwht_column_edges(cuda, rng, bits, dtype):
+    expected = "fwht_columns" if bits <= 5 else "fwht_tiles"
     for cols in (252, 256, 260):
         x = integers(rng, 2, 1 << bits, cols)
         with guarded(x.shape, dtype, cuda, gap=4) as out:
-            assert kernels(lm.fwht, placed(x, dtype, cuda), 1, scale=0.5, out=out) == "fwht_columns"
+            assert kernels(lm.fwht, placed(x, dtype, cuda), 1, scale=0.5, out=out).startswith(expected)
             assert_exact(out, transform(x, 1) / 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((3, 64, 3), 1), ((5, 128, 72), 1), ((4096, 17), 0), ((4096, 40), 0), ((3, 171, 8), 2), ((3, 1 << 15), 1)],
+    ids=str,
+)
+def test_fwht_tile_edges(cuda, rng, shape, axis, dtype):
+    x, signs = integers(rng, *shape), rng.choice([-1, 1], shape[axis])
+    along = signs.reshape(-1, *[1] * (len(shape) - axis - 1))
+    with guarded(shape, dtype, cuda, lead=8, gap=8) as out:
+        assert kernels(lm.fwht, placed(x, dtype, cuda), axis, signs=signs, norm="backward", out=out) == "fwht_tiles"
+        assert_exact(out, transform(x * along, axis))
+        lm.ifwht(placed(x, dtype, cuda, lead=1), axis, signs=signs, norm="forward", out=out)
+        assert_exact(out, transform(x, axis) * along)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype"),
+    [*zip((20, 40, 48, 96, 576, 1408, 2304, 9216, 10944, 11008, 18944), itertools.cycle(DTYPES)), (10944, "float32")],
+)
+def test_fwht_tensor_edges(cuda, rng, n, dtype):
+    if cuda.backend.target.capability < 80:
+        pytest.skip("this card's tensor cores have no bfloat16")
+    base = lm.hadamard(bases.base_order(n), "float64")
+    for rows in (2, 66 if n < 1000 else 5):
+        x, signs = integers(rng, rows, n, high=(1 << 24) // n if dtype == "float32" else 3), rng.choice([-1, 1], n)
+        x[1, 7] = np.inf
+        with guarded(x.shape, dtype, cuda, lead=8) as out:
+            assert kernels(lm.fwht, placed(x, dtype, cuda), signs=signs, norm="backward", out=out) == "fwht_tensor"
+            assert_exact(out, (base @ transform((x * signs).reshape(rows, len(base), -1))).reshape(x.shape))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((19, 1 << 19), 1), ((1 << 14, 600), 0)], ids=str)
+def test_fwht_in_pieces(cuda, rng, shape, axis):
+    x = integers(rng, *shape)
+    y = lm.asarray(x, "float16", cuda)
+    assert_exact(lm.fwht(y, axis, norm="backward", out=y), transform(x, axis))
 
 
 def test_more_axes_than_a_kernel_takes(cuda, rng):

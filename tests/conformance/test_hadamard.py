@@ -163,3 +163,30 @@ def test_rotating_input_and_weight_keeps_the_product(device, rng):
     x, w = integers(rng, 3, 192), integers(rng, 8, 192)
     rotated = (lm.fwht(lm.asarray(v, device=device), block=64) for v in (x, w))
     assert_exact(lm.linear(*rotated), x @ w.T)
+
+
+@pytest.mark.parametrize("order", ["sequency", "dyadic"])
+@pytest.mark.parametrize(("shape", "axis"), [((5, 8), 1), ((3, 4096), 1), ((2, 1 << 17), 1), ((2048, 12), 0)], ids=str)
+def test_orders_at_every_length(device, rng, order, shape, axis):
+    x, n = integers(rng, *shape), shape[axis]
+    rank = np.arange(n) ^ (np.arange(n) >> 1) * (order == "sequency")
+    natural = sum((rank >> bit & 1) * (n >> bit + 1) for bit in range(n.bit_length() - 1))
+    with guarded(shape, "float32", device) as out:
+        lm.fwht(x, axis, order=order, norm="backward", out=out)
+        assert_exact(out, transform(x, axis).take(natural, axis))
+        assert_exact(lm.ifwht(out, axis, order=order, norm="backward", out=out), x)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((37, 8), 1), ((33, 128), 1), ((3, 4096), 1), ((64, 40), 0)], ids=str)
+def test_half_types_in_wide_words(device, rng, shape, axis):
+    x, signs = integers(rng, *shape), rng.choice([-1, 1], shape[axis])
+    with guarded(shape, "float16", device, lead=8) as out:
+        lm.ifwht(placed(x, "bfloat16", device), axis, signs=signs, norm="forward", out=out, out_dtype="float16")
+        assert_exact(out, transform(x, axis) * (signs if axis else signs[:, None]))
+
+
+def test_wide_words_round_at_the_edges_of_float16(device):
+    edges = np.float32([2.0**-14, 65504, 65520, 1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3e-6, 0, 1e6])
+    values = np.concatenate([edges, -edges, np.nextafter(edges[:7], 0), np.nextafter(edges[:7], np.inf)])
+    y = lm.fwht(values[:, None] * np.eye(8, dtype=np.float32)[0], norm="backward", out_dtype="float16", device=device)
+    assert_exact(y, values[:, None] * np.ones(8))

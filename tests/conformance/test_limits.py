@@ -138,11 +138,12 @@ def test_transforms_cut_along_every_axis(cramped, rng, shape, axis, dtype):
     assert_exact(lm.fwht(y, axis, signs=signs, norm="backward", out=y), transform(x * along, axis))
 
 
-def test_reordering_is_cut_by_rows_or_refused(cramped, rng):
+def test_reordering_is_cut_by_rows_and_within_them(cramped, rng):
     x = integers(rng, 301, 64)
     assert_exact(lm.fwht(x, order="sequency", norm="backward", device=cramped), x @ walsh(64, "sequency").T)
-    with pytest.raises(lm.OutOfMemoryError, match="one binding"):
-        lm.fwht(integers(rng, 1 << 14), order="dyadic", device=cramped)
+    row = integers(rng, 1 << 14)
+    for order in ("dyadic", "sequency"):
+        assert_exact(lm.fwht(row, order=order, device=cramped), lm.fwht(row, order=order, device="cpu"))
 
 
 def test_arithmetic_cut_along_every_axis(cramped, rng):

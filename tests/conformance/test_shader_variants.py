@@ -163,3 +163,22 @@ def test_fwht_column_edges(shader_gpu, rng, variant, bits):
         with guarded(x.shape, "float32", shader_gpu) as out, retargeted(shader_gpu, variant):
             lm.fwht(placed(x, "float32", shader_gpu), 1, norm="backward", out=out)
             assert_exact(out, transform(x, 1))
+
+
+def test_fwht_of_long_rows_in_registers_and_in_pieces(shader_gpu, rng):
+    table = tuning.PORTABLE._replace(fwht_bits=14, fwht_piece=1 << 15)
+    for shape in ((2, 1 << 14), (3, 1 << 15)):
+        x = integers(rng, *shape)
+        with retargeted(shader_gpu, table=table):
+            assert_exact(lm.fwht(x, norm="backward", device=shader_gpu), transform(x))
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(48, "float32"), (1408, "float16")])
+def test_fwht_table_edges(shader_gpu, rng, n, dtype):
+    for rows in (1, 67):
+        x = integers(rng, rows, n)
+        with guarded(x.shape, dtype, shader_gpu, gap=4) as out:
+            with lm.profile() as p:
+                lm.fwht(placed(x, dtype, shader_gpu), norm="backward", out=out)
+            assert [call.kernel for call in p.calls] == ["fwht_table"]
+            assert_exact(out, product(x, lm.hadamard(n).T))

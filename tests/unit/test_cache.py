@@ -76,7 +76,7 @@ def test_two_processes_fill_and_trim_one_cache_of_kernels(tmp_path):
         compiler.build = lambda source, capability: repr(source).encode() * 999
         print(flush=True), sys.stdin.read()
         for turn in range(400):
-            source = Source.of("reorder.cu", THREADS=turn % 13)
+            source = Source.of("claim.cu", THREADS=turn % 13)
             assert compiler.image(source, 90) == compiler.build(source, 90)
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -22,7 +22,7 @@ from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
 from linmat.plan.reductions import reduce
-from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
+from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, RowOp, Scan, Scratch, TopK
 
 from ..conformance.formats import COVERING
 
@@ -78,7 +78,7 @@ def specs():
         for n in (4, 100, 5000):
             yield from SHARES.specs([dense(dtype, (2, n))], dense(dtype, (2, n)), Scratch(2))
         yield from (RowOp("softmax", dense(dtype, (2, n)), dense(dtype, (2, n))) for n in (4, 4096))
-        yield from (Reorder(dense(dtype, (4, 4)), dense(dtype, (4, 4)), "dyadic"), Hadamard(square.swap_last(), square))
+        yield Hadamard(square.swap_last(), square, order="zigzag" if dtype is float64 else "natural")
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
     yield from reductions()
@@ -96,6 +96,13 @@ def specs():
         signs = dense(dtype, (order * run,)).broadcast(row.shape)
         for side in ({}, {"signs_before": signs}, {"signs_after": signs}):
             yield Hadamard(row, row, base=bases.generate(order), **side)
+    for (order, run), dtype in zip([(36, 16), (20, 2), (148, 256)], NARROW, strict=True):
+        row = dense(dtype, (8, order * run))
+        yield Hadamard(row, row, signs_after=row.subscript(0).broadcast(row.shape), base=bases.generate(order))
+    for shape, order in [((8, 4096), "sequency"), ((1, 1 << 20), "natural")]:
+        yield Hadamard(dense(float32, shape), dense(float32, shape), order=order)
+    ragged = dense(float16, (256, 61)).swap_last()
+    yield Hadamard(ragged, ragged, signs_before=ragged, order="dyadic")
     words, scales = dense(int32, (4, 8)), dense(float32, (4, 1))
     yield Quantize(dense(float32, (4, 32)), words, scales, 32, 7)
     for m, bits, dtype in itertools.product((1, 4), (4, 8), (*NARROW, int32)):
@@ -139,7 +146,7 @@ def test_every_variant_compiles(card):
         assert all(code.startswith(b"\x7fELF") for code in images)
 
 
-SMALL = Source.of("reorder.cu", REAL="float32", THREADS=64)
+SMALL = Source.of("claim.cu", WRAPS=1, THREADS=64)
 
 
 def test_a_newer_card_gets_ptx():
@@ -148,7 +155,7 @@ def test_a_newer_card_gets_ptx():
 
 def test_a_compile_error_is_reported():
     with pytest.raises(lm.DeviceError, match="nonsense"):
-        compiler.build(Source.of("reorder.cu", REAL="nonsense", THREADS=64), 90)
+        compiler.build(Source.of("claim.cu", WRAPS="nonsense", THREADS=64), 90)
 
 
 def test_the_cache_is_used_and_rebuilt_when_damaged(tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ def test_alignment_counts_offsets_lines_and_batches():
 def test_every_schedule_is_the_transform(bits, x, out):
     variant = tuning.fwht(bits, x)
     tile_bits = max(variant.tile_bits, bits)
-    plan = lower_fwht.schedule(bits, tile_bits, variant, x, out)
+    plan = lower_fwht.schedule(range(bits), tile_bits, variant, x, out)
     done = list(range(min(bits, 2)))
     done += [2 + plan.layouts[0][variant.register_bits + lane] for lane in range(5) if plan.shuffles >> lane & 1]
     for layout, mask in zip(plan.layouts, plan.butterflies, strict=True):

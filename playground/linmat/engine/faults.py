@@ -1,4 +1,4 @@
-"""Indices that only a GPU knows. Its kernel notes one that is out of range, and the next wait for that GPU raises."""
+"""Values that only a GPU knows. It notes a wrong index or an inexact transform, and the next wait for it raises."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.protocol import Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import IndexingError
+from ..plan.exact import inexact
 from ..plan.specs import FAULT_WORDS
 
 _notes: weakref.WeakKeyDictionary[Backend, Buffer] = weakref.WeakKeyDictionary()
@@ -56,9 +57,12 @@ def _retry_later(backend: Backend) -> None:
 
 
 def _raise_if_noted(backend: Backend, words: NDArray) -> None:
-    noted, index, length, _ = words.tolist()
-    if noted:
+    noted, index, length, is_inexact = words.tolist()
+    if noted or is_inexact:
         backend.write(note_of(backend), np.zeros_like(words))
+    if is_inexact and not noted:
+        raise inexact(" It ran on the device, in a call since the last read, so it shows only now.")
+    if noted:
         raise IndexingError(
             f"index {index} is out of range for an axis of length {length}. It was computed on the device, in a call "
             "since the last read, so it shows only now. That call took zeros for it, or did not write it."

@@ -13,7 +13,7 @@ from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.promotion import Kind, Origin, Outcome, decide
 from ..core.view import View
 from ..plan import elementwise, symbols
-from ..plan.bases import Base
+from ..plan.bases import Base, Encoded
 from ..plan.operation import Operation
 from ..plan.specs import Scratch, Spec
 from . import faults, host
@@ -196,7 +196,7 @@ def _constant(backend: Backend, matrix: tuple[Any, ...]) -> Buffer:
 
 
 @lru_cache(maxsize=32)
-def _matrix_on(backend: Backend, base: Base, dtype: DType) -> Buffer:
+def _matrix_on(backend: Backend, base: Base | Encoded, dtype: DType) -> Buffer:
     values = base.matrix.astype(dtype.storage)
     buffer = backend.allocate(values.nbytes)
     backend.write(buffer, values)

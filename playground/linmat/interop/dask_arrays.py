@@ -73,8 +73,9 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
     names = [f"{op.name}: {operand.name}" for operand in op.signature.operands]
     values, kinds = zip(*map(_described, operands, names), strict=True)
     is_product = isinstance(op, Affine | QuantizedAffine)
-    axis = -1 if is_product else op.axis
-    shape = _checked_shape(op, values, axis)
+    given_axes = -1 if is_product else op.axis
+    axes = given_axes if isinstance(given_axes, tuple) else (given_axes,)
+    shape = _checked_shape(op, values, axes)
 
     dtype = None if out_dtype is None else as_dtype(out_dtype)
     place = None if device is None else resolve(device)
@@ -83,20 +84,20 @@ def call(op: Any, operands: Sequence[Any], out_dtype: Any, device: DeviceLike) -
 
     given = list(map(_Operand, values, kinds, dtypes.operands))
     x = given[0].as_dask()
-    axis %= x.ndim
-    x = _joined(x, axis, None if is_product else getattr(op, "block", None))
+    axes = tuple(axis % x.ndim for axis in axes)
+    x = _joined(x, axes, None if is_product else getattr(op, "block", None))
     index = tuple(range(x.ndim))
     blocked: dict[int, Indexed] = {0: (x, index)}
     if is_product:
         index = (*index[:-1], _OUTPUTS)
         blocked |= _blocked_for_product(given, x, shape, index)
     else:
-        blocked |= _blocked_vectors(given, x, axis)
+        blocked |= _blocked_vectors(given, x, axes[0])
 
     arguments: list[Any] = []
     for slot, operand in enumerate(given):
         arguments += blocked[slot] if slot in blocked else (operand.as_constant(), None)
-    adds_outputs = is_product and not any(_OUTPUTS in axes for _, axes in blocked.values())
+    adds_outputs = is_product and not any(_OUTPUTS in labels for _, labels in blocked.values())
     return da.blockwise(
         Task(op, dtypes, None if place is None else place.name),
         index,
@@ -152,11 +153,11 @@ def _described(operand: Any, what: str) -> tuple[Any, Kind | None]:
     return values, Kind(dtype, Origin.ARRAY if is_resident(operand) else Origin.HOST)
 
 
-def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
+def _checked_shape(op: Any, values: Sequence[Any], axes: Sequence[int]) -> Shape:
     shapes = [None if x is None else tuple(x.shape) for x in values]
     first = shapes[0] or ()
     # Rows that were picked by a mask have no known number, and need none.
-    rows = {i for i, n in enumerate(first) if math.isnan(n) and i != axis % len(first)}
+    rows = {i for i, n in enumerate(first) if math.isnan(n) and all(i != axis % len(first) for axis in axes)}
     if not isinstance(op, Affine | QuantizedAffine) or values[-1] is None:
         shapes[0] = tuple(1 if i in rows else n for i, n in enumerate(first))
     for operand, shape in zip(op.signature.operands, shapes, strict=True):
@@ -168,15 +169,16 @@ def _checked_shape(op: Any, values: Sequence[Any], axis: int) -> Shape:
     return result
 
 
-def _joined(x: Any, axis: int, block: int | None) -> Any:
-    """`x` with `axis` in one chunk, or cut only between blocks. Other axes are split if the chunks would be large."""
-    length = x.shape[axis]
-    ends = np.cumsum(x.chunks[axis])
-    cuts = np.unique(np.append(ends // block * block, 0)) if block else [0, length]
-    sizes = tuple(int(n) for n in np.diff(cuts))
-    if sizes == x.chunks[axis]:
+def _joined(x: Any, axes: Sequence[int], block: int | None) -> Any:
+    """`x` with each of `axes` in one chunk, or cut only between blocks. Others are split if chunks would be large."""
+    sizes = {}
+    for axis in axes:
+        ends = np.cumsum(x.chunks[axis])
+        cuts = np.unique(np.append(ends // block * block, 0)) if block else [0, x.shape[axis]]
+        sizes[axis] = tuple(int(n) for n in np.diff(cuts))
+    if all(sizes[axis] == x.chunks[axis] for axis in axes):
         return x
-    others = [i for i in range(x.ndim) if i != axis]
-    nbytes = max(sizes) * math.prod(max(x.chunks[i]) for i in others) * x.dtype.itemsize
+    others = [i for i in range(x.ndim) if i not in axes]
+    nbytes = math.prod(max(sizes.get(i, x.chunks[i])) for i in range(x.ndim)) * x.dtype.itemsize
     large = nbytes > parse_bytes(dask.config.get("array.chunk-size"))
-    return x.rechunk({**dict.fromkeys(others if large else (), "auto"), axis: sizes})
+    return x.rechunk({**dict.fromkeys(others if large else (), "auto"), **sizes})

@@ -13,6 +13,8 @@ from ..engine.array import Array
 from ..engine.call import call
 from ..engine.device import Device, automatic, chosen
 from ..layers.parameter import Parameter
+from ..ops.integer_transforms import transform
+from ..plan.hadamard import Transform
 from ..plan.operation import Operation
 
 # Weights that no computation holds any more stay on a worker's device, up to these limits, for the next one.
@@ -75,6 +77,9 @@ class Task:
     def __call__(self, *operands: Any) -> Any:
         device = chosen(self.device) or automatic(self.dtypes.sums)
         ready = [_ready(x, dtype, device) for x, dtype in zip(operands, self.dtypes.operands, strict=True)]
+        if isinstance(self.op, Transform) and operands[0].dtype.kind in "iub":
+            asked = None if self.dtypes.result is self.dtypes.counted.default_float else self.dtypes.result
+            return transform(self.op, operands[0], ready[1], None, asked, device, 0)
         return call(self.op, ready, None, self.dtypes.result, device, 0)
 
 

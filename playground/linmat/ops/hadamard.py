@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ from ..core.dtypes import NDArray, as_dtype, decode, float64, to_numpy
 from ..core.errors import ArgumentError, OutOfMemoryError, ShapeError
 from ..engine import gpu_tensors, host, memory, recording
 from ..engine.array import Array
-from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..plan import bases
 from ..plan.bases import Base
 from ..plan.hadamard import Transform
+from .integer_transforms import transform
 
 
 def fwht(
     x: Any,
-    axis: int = -1,
+    axis: int | Sequence[int] = -1,
     *,
     norm: str = "ortho",
     scale: float | None = None,
@@ -32,7 +33,7 @@ def fwht(
     out_dtype: Any = None,
     device: DeviceLike = None,
 ) -> Any:
-    """The Walsh-Hadamard transform `factor * H @ (signs * x)` along `axis`.
+    """The Walsh-Hadamard transform `factor * H @ (signs * x)` along `axis`, or along each of several.
 
     For a length n = m·2ᵏ, H is kron(Hₘ, Sylvester(2ᵏ)). `base` supplies your own Hₘ. Nothing is ever padded.
 
@@ -40,17 +41,21 @@ def fwht(
     it. `order` is "natural" (Sylvester), "sequency" or "dyadic". `block=b` transforms each run of `b` elements by
     itself. `signs` is a ±1 vector as long as the axis. `out=x` transforms in place.
 
+    Where the factor is 1 or 1/n, integers give the exact answer or an error. An int32 `Array` gives int32.
+
     >>> lm.fwht([1, 2, 3, 4]).tolist()
     [5.0, -1.0, -2.0, 0.0]
     >>> lm.fwht([1, 2, 3, 4], norm="backward", block=2).tolist()
     [3.0, -1.0, 7.0, -1.0]
+    >>> lm.fwht(lm.asarray([[1, 2], [3, 4]], "int32"), axis=(0, 1), norm="backward").numpy().tolist()
+    [[10, -2], [-4, 0]]
     """
-    return call(_plan("fwht", x, axis, norm, scale, order, block, signs, base), (x, signs), out, out_dtype, device)
+    return transform(_plan("fwht", x, axis, norm, scale, order, block, signs, base), x, signs, out, out_dtype, device)
 
 
 def ifwht(
     x: Any,
-    axis: int = -1,
+    axis: int | Sequence[int] = -1,
     *,
     norm: str = "ortho",
     scale: float | None = None,
@@ -67,7 +72,7 @@ def ifwht(
     >>> lm.ifwht(lm.fwht([1, 2, 3, 4], order="sequency"), order="sequency").tolist()
     [1.0, 2.0, 3.0, 4.0]
     """
-    return call(_plan("ifwht", x, axis, norm, scale, order, block, signs, base), (x, signs), out, out_dtype, device)
+    return transform(_plan("ifwht", x, axis, norm, scale, order, block, signs, base), x, signs, out, out_dtype, device)
 
 
 def hadamard(n: int, dtype: Any = "float32") -> NDArray:
@@ -112,13 +117,21 @@ def _plan(
         _check_signs(name, signs)
     return Transform(
         name,
-        options.integer(name, "axis", axis),
+        checked_axes(name, axis, signs) if isinstance(axis, tuple | list) else options.integer(name, "axis", axis),
         options.one_of(name, "norm", norm, ("ortho", "backward", "forward")),
         scale,
         options.one_of(name, "order", order, ("natural", "sequency", "dyadic")),
         None if block is None else options.integer(name, "block", block, minimum=1),
         None if base is None else _checked_base(name, base),
     )
+
+
+def checked_axes(name: str, axes: Sequence[Any], signs: Any) -> tuple[int, ...]:
+    if not axes:
+        raise ArgumentError(f"{name}: axis is {axes} but must name at least one axis.")
+    if signs is not None and len(axes) > 1:
+        raise ArgumentError(f"{name}: signs lie along one axis, but axis is {axes}. Multiply by them separately.")
+    return tuple(options.integer(name, "axis", axis) for axis in axes)
 
 
 def _checked_base(name: str, base: Any) -> Base:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,6 +41,23 @@ class Base:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Base) and self._bytes == other._bytes
+
+
+class Encoded(NamedTuple):
+    """A base in the form that one kernel reads: `encode(base.matrix, *arguments)`."""
+
+    base: Base
+    encode: Callable[..., NDArray]
+    arguments: tuple[int, ...]
+
+    @property
+    def matrix(self) -> NDArray:
+        return _encoded(self)
+
+
+@lru_cache(maxsize=32)
+def _encoded(form: Encoded) -> NDArray:
+    return form.encode(form.base.matrix, *form.arguments)
 
 
 @lru_cache(maxsize=32)

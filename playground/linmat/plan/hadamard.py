@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import NDArray, accumulator
-from ..core.errors import ShapeError
+from ..core.dtypes import DType, NDArray, accumulator, int32
+from ..core.errors import ArgumentError, ShapeError
 from ..core.promotion import Operand, Role, Signature
 from ..core.view import Shape, View, in_memory_order, normalize_axis
 from . import bases, products
 from .bases import Base, is_power_of_two
-from .elementwise import apply, copy
-from .specs import Gemm, Hadamard, Reorder, Scratch, Spec
+from .elementwise import copy
+from .specs import Elementwise, Gemm, Hadamard, Scratch, Spec
+
+MAX_ZIGZAG = 1 << 12
+"""Every backend takes rows of this length in one pass, as "zigzag" order needs."""
+
+_COLUMNS_TOGETHER = 64
 
 
 class Transform(NamedTuple):
     """`fwht` or `ifwht`, by `name`."""
 
     name: str
-    axis: int
+    axis: int | tuple[int, ...]
     norm: str
     scale: float | None
     order: str
@@ -36,11 +42,24 @@ class Transform(NamedTuple):
     def signature(self) -> Signature:
         return Signature((Operand("x", in_place=True), Operand("signs", Role.MASK)))
 
+    def axes(self, shape: Shape) -> list[int]:
+        """From the last to the first."""
+        given = self.axis if isinstance(self.axis, tuple) else (self.axis,)
+        axes = sorted((normalize_axis(self.name, axis, shape) for axis in given), reverse=True)
+        if any(a == b for a, b in itertools.pairwise(axes)):
+            raise ArgumentError(f"{self.name}: axis is {self.axis}, which names an axis of shape {shape} twice.")
+        return axes
+
+    def points(self, shape: Shape) -> int:
+        """How many elements each result is a sum of."""
+        return math.prod(self.block or int(shape[axis]) for axis in self.axes(shape))
+
     def result_shape(self, shapes: Sequence[Any]) -> Shape:
         x: Shape = shapes[0]
-        length = x[normalize_axis(self.name, self.axis, x)]
-        if problem := self._problem(length, shapes[1]):
-            raise ShapeError(f"{self.name}: axis {self.axis} of shape {x} has length {length}{problem}.")
+        for axis in self.axes(x):
+            if problem := self._problem(x[axis], shapes[1]):
+                named = axis if isinstance(self.axis, tuple) else self.axis
+                raise ShapeError(f"{self.name}: axis {named} of shape {x} has length {x[axis]}{problem}.")
         return x
 
     def _problem(self, length: int, signs: Shape | None) -> str | None:
@@ -60,39 +79,54 @@ class Transform(NamedTuple):
         return None if signs in (None, (length,)) else f"{blocks}, but signs has shape {signs}"
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
-        x, out = operands[0].move_last(self.axis), out.move_last(self.axis)
+        """One transform for each axis. The last of them applies the whole factor."""
+        x, signs = operands
+        factor = self.factor(self.points(x.shape))
+        x, out, axes = self._joined(x, out)
+        with _partial_sums(x, out, scratch) if len(axes) > 1 else nullcontext(out) as middle:
+            for axis in axes[:-1]:
+                yield self._along(axis, x, middle, signs, 1.0)
+                x = middle
+            yield self._along(axes[-1], x, out, signs, factor)
+
+    def _joined(self, x: View, out: View) -> tuple[View, View, list[int]]:
+        """H ⊗ Sylvester is the H of the whole length, so neighbouring axes are one where the strides allow."""
+        axes = self.axes(x.shape)
+        if self.order != "natural" or self.block or self.base is not None:
+            return x, out, axes
+        for outer, inner in itertools.pairwise(axes[::-1]):
+            if inner == outer + 1 and is_power_of_two(int(x.shape[inner])):
+                shape = (*x.shape[:outer], 1, x.shape[outer] * x.shape[inner], *x.shape[inner + 1 :])
+                if (flat_x := x.reshape(shape)) and (flat_out := out.reshape(shape)):
+                    x, out = flat_x, flat_out
+                    axes.remove(outer)
+        return x, out, axes
+
+    def _along(self, axis: int, x: View, out: View, signs: View | None, factor: float) -> Hadamard:
+        x, out = x.move_last(axis), out.move_last(axis)
         n = int(self.block or x.shape[-1])
-        signs = operands[1] and operands[1].broadcast(x.shape).split_last(n)
-        x, out = x.split_last(n), out.split_last(n)
+        signs = signs and signs.broadcast(x.shape).split_last(n)
         # Sylvester's H is symmetric in all three orders, so the inverse only has to transpose a base.
         inverse, base = self.name == "ifwht", self.base
         before, after = (None, signs) if inverse else (signs, None)
         if base is None and not is_power_of_two(n):
             base = bases.generate(bases.base_order(n) or 0)
-        if self.order == "natural" or n <= 2:
-            yield simplify(
-                Hadamard(x, out, self._factor(n), before, after, base.transposed() if base and inverse else base)
-            )
-            return
-        wide = accumulator(x.dtype, out.dtype)
-        direct = out.is_dense and out.dtype is wide and after is None
-        with (
-            scratch.borrow(wide, x.shape) as natural,
-            nullcontext(out) if direct else scratch.borrow(wide, x.shape) as ordered,
-        ):
-            yield simplify(Hadamard(x, natural, self._factor(n), before))
-            source, target = (v._replace(shape=(x.size // n, n), strides=(n, 1)) for v in (natural, ordered))
-            yield Reorder(source, target, self.order)
-            if not direct:
-                yield copy(ordered, out) if after is None else apply("multiply", [ordered, after], out)
+        base = base.transposed() if base and inverse else base
+        order = self.order if n > 2 else "natural"
+        return simplify(Hadamard(x.split_last(n), out.split_last(n), factor, before, after, base, order))
 
-    def _factor(self, n: int) -> float:
+    @property
+    def divides(self) -> bool:
+        """Whether the norm makes the factor 1/n."""
+        return self.scale is None and self.norm == ("backward" if self.name == "ifwht" else "forward")
+
+    def factor(self, n: int) -> float:
         inverse = self.name == "ifwht"
         if self.scale is not None:
             return 1 / (self.scale * n) if inverse else self.scale
         if self.norm == "ortho":
             return 1 / math.sqrt(n)
-        return 1 / n if inverse == (self.norm == "backward") else 1.0
+        return 1 / n if self.divides else 1.0
 
 
 def _largest_block(length: int) -> str:
@@ -122,15 +156,71 @@ def simplify(spec: Hadamard) -> Hadamard:
     return replace(spec, **merged)
 
 
+def _sums_dtype(x: View, out: View) -> DType:
+    """Partial sums must not be rounded to a half type."""
+    return int32 if out.dtype is int32 else accumulator(x.dtype, out.dtype)
+
+
+def _partial_sums(x: View, out: View, scratch: Scratch) -> AbstractContextManager[View]:
+    wide = _sums_dtype(x, out)
+    return nullcontext(out) if out.dtype is wide else scratch.borrow_like(wide, out)
+
+
 def two_passes(spec: Hadamard, run: int, scratch: Scratch) -> Iterator[Hadamard]:
-    """Sylvester(n) = Sylvester(n / run) ⊗ Sylvester(run): first within each run, then across the runs."""
-    wide = accumulator(spec.x.dtype, spec.out.dtype)
-    # Partial sums must not be rounded to a half type.
-    with nullcontext(spec.out) if spec.out.dtype is wide else scratch.borrow_like(wide, spec.out) as middle:
+    """H(n) = H(n / run) ⊗ Sylvester(run), in natural order: first within each run, then across the runs."""
+    with _partial_sums(spec.x, spec.out, scratch) as middle:
         within = Hadamard(spec.x, middle, signs_before=spec.signs_before)
-        across = Hadamard(middle, spec.out, spec.scale, signs_after=spec.signs_after)
+        across = Hadamard(middle, spec.out, spec.scale, signs_after=spec.signs_after, base=spec.base)
         yield simplify(map_views(within, lambda view: view.split_last(run)))
         yield simplify(map_views(across, lambda view: view.split_last(run).swap_last()))
+
+
+def ordered_passes(spec: Hadamard, run: int, scratch: Scratch, transposes: bool) -> Iterator[Hadamard | Elementwise]:
+    """A long transform in dyadic or sequency order as two short ones, of which the second is over `run` points.
+
+    Both orders reverse the bits of the index. So a row is a matrix, whose rows are transformed, and after a
+    transposition its rows again. In sequency order, the Gray code's carry between the two turns every odd row round.
+    With `transposes`, the first transform writes the transposed matrix itself.
+    """
+    assert spec.order != "zigzag"
+    x, out, first = spec.x, spec.out, spec.out.shape[-1] // run
+    wide, before, after = _sums_dtype(x, out), spec.signs_before, spec.signs_after
+    in_out = out.is_dense and out.dtype is wide and not (transposes and x == out)
+    with nullcontext(out) if in_out else scratch.borrow(wide, out.shape) as middle:
+        turned = middle.split_last(run).swap_last()
+        with nullcontext(turned) if transposes else scratch.borrow(wide, turned.shape) as rows:
+            order = spec.order if first > 2 else "natural"
+            yield simplify(Hadamard(x.split_last(first), rows, 1.0, before and before.split_last(first), order=order))
+            if not transposes:
+                yield copy(rows, turned)
+        # Only in dense memory are the matrix's rows sure to remain the last leading axis.
+        second = Hadamard(middle, middle, spec.scale, order="zigzag" if spec.order == "sequency" else spec.order)
+        second = replace(second, out=out, signs_after=after) if out.is_dense else second
+        yield simplify(map_views(second, lambda view: view.split_last(run)))
+        if not out.is_dense and after is None:
+            yield copy(middle, out)
+        elif not out.is_dense:
+            yield simplify(map_views(Hadamard(middle, out, signs_after=after), lambda view: view.split_last(1)))
+
+
+def in_pieces(spec: Hadamard, elements: int) -> Iterator[Hadamard]:
+    """The work in pieces of at most `elements`, so that a second pass finds the first one's results in the cache."""
+    out = spec.out
+    n, length = out.shape[-1], out.shape[0]
+    # Neighbouring columns share cache lines, and stay together.
+    unit = 1 if abs(out.strides[-1]) < abs(out.strides[-2]) else _COLUMNS_TOGETHER
+    if out.size <= 2 * elements or n * unit > elements:
+        yield spec
+        return
+    step = max(elements // (out.size // length), 1)
+    if out.ndim == 2:
+        step = step // unit * unit
+    start = 0
+    while start < length:
+        count = min(step, length - start)
+        piece = with_views(spec, {name: view.narrow(0, start, count) for name, view in views_of(spec).items()})
+        yield from in_pieces(piece, elements)
+        start += step
 
 
 def unfused(spec: Hadamard, scratch: Scratch) -> Iterator[Spec]:

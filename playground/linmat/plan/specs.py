@@ -15,7 +15,7 @@ from typing import TypeAlias
 from ..core.dtypes import DType, int32
 from ..core.formats import BlockFormat
 from ..core.view import Shape, View
-from .bases import Base
+from .bases import Base, Encoded
 from .formulas import Formula
 
 TOTALS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
@@ -44,7 +44,7 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Hadamard:
-    """out = signs_after ⊙ scale · H · (signs_before ⊙ x), along the last axis, in natural order.
+    """out = signs_after ⊙ scale · H · (signs_before ⊙ x), along the last axis.
 
     All views share one shape, with at least one leading axis. The last length is a power of two. `x` may equal `out`.
     """
@@ -57,18 +57,9 @@ class Hadamard:
     base: Base | None = None
     """If set, H is kron(base, Sylvester) and the last length is a power of two times its order. A backend with no
     kernel for that does the steps of `hadamard.unfused`."""
-
-
-@dataclass(frozen=True)
-class Reorder:
-    """Takes each row of Walsh coefficients from natural to "sequency" or "dyadic" order.
-
-    Both views are dense, (rows, n), and of one dtype that is not a half type.
-    """
-
-    x: View
-    out: View
-    order: str
+    order: str = "natural"
+    """That of the rows of H, if there is no base: also "dyadic", "sequency", or "zigzag", which is sequency order
+    turned round at every odd index of the last leading axis. That axis then has an even length."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +120,15 @@ class Gather:
     claims: View | None = None
     """Set if scattered ids may repeat: scratch of one int32 for each row. The ids then fill their buffer in order, and
     of equal ones the last is written."""
+
+
+@dataclass(frozen=True)
+class Require:
+    """Reports that a transform of int32 has no exact result, if the one bool of `wrong` is true."""
+
+    wrong: View
+    faults: View
+    """As in `Gather`. A GPU sets the last word, and a CPU raises the error itself."""
 
 
 @dataclass(frozen=True)
@@ -259,10 +259,10 @@ class Dequantize:
 Spec: TypeAlias = (
     Gemm
     | Hadamard
-    | Reorder
     | Elementwise
     | RowFormula
     | Gather
+    | Require
     | RowOp
     | Reduce
     | Scan
@@ -277,7 +277,7 @@ class Scratch:
     """The temporary buffers of one call. They take the slots from `first_slot` on."""
 
     def __init__(self, first_slot: int) -> None:
-        self.slots: list[int | tuple[Base, DType] | tuple[()]] = []
+        self.slots: list[int | tuple[Base | Encoded, DType] | tuple[()]] = []
         """A size in bytes, a matrix that the buffer always holds, or () for the device's note of faults."""
         self.results: list[View] = []
         """The results after the first, of an operation that has several."""
@@ -314,9 +314,9 @@ class Scratch:
         self.slots.append(())
         return View.dense(int32, (FAULT_WORDS,), self._first_slot + len(self.slots) - 1)
 
-    def constant(self, base: Base, dtype: DType) -> View:
+    def constant(self, base: Base | Encoded, dtype: DType) -> View:
         self.slots.append((base, dtype))
-        return View.dense(dtype, (base.order, base.order), self._first_slot + len(self.slots) - 1)
+        return View.dense(dtype, base.matrix.shape, self._first_slot + len(self.slots) - 1)
 
     @contextmanager
     def borrow_like(self, dtype: DType, model: View) -> Iterator[View]:

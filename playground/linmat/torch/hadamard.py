@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..core.errors import ArgumentError, DeviceError, ShapeError
 from ..core.view import normalize_axis
 from ..engine.array import Array
 from ..ops import hadamard as plain
+from ..plan.hadamard import Transform
 from . import operators
 
 _OPPOSITE_NORM = {"backward": "forward", "forward": "backward"}
@@ -19,7 +21,7 @@ _OPPOSITE_NORM = {"backward": "forward", "forward": "backward"}
 
 def fwht(
     x: Tensor,
-    axis: int = -1,
+    axis: int | Sequence[int] = -1,
     *,
     norm: str = "ortho",
     scale: float | None = None,
@@ -40,7 +42,7 @@ def fwht(
 
 def ifwht(
     x: Tensor,
-    axis: int = -1,
+    axis: int | Sequence[int] = -1,
     *,
     norm: str = "ortho",
     scale: float | None = None,
@@ -77,7 +79,7 @@ def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
 
 
 def _apply(
-    name: str, x: Tensor, signs: Any, base: Any, axis: int, norm: str, scale: Any, order: str, block: int | None
+    name: str, x: Tensor, signs: Any, base: Any, axis: Any, norm: str, scale: Any, order: str, block: int | None
 ) -> Tensor:
     operators.check(name, x=x)
     # The operator's schema would turn a tensor into its value, and True into 1.
@@ -87,6 +89,14 @@ def _apply(
             raise ArgumentError(f"{name}: scale is a constant and has no gradient. Multiply the result by it instead.")
     if isinstance(axis, bool) or isinstance(block, bool):
         raise ArgumentError(f"{name}: axis is {axis} and block is {block}, but neither may be True or False.")
+    if isinstance(axis, tuple | list):
+        axes = plain.checked_axes(name, axis, signs)
+        Transform(name, axes, norm, scale, order, block, None).axes(tuple(x.shape))
+        # One operator for each axis. The first applies the scale, and half types are rounded only at the end.
+        y = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+        for i, each in enumerate(axes):
+            y = _apply(name, y, signs, base, each, norm, 1.0 if i and scale is not None else scale, order, block)
+        return y.to(x.dtype)
     constants = _constant(name, signs, x), _constant(name, base, x)
     return _operator(x, *constants, axis, norm, scale, order, block, name == "ifwht", False)
 

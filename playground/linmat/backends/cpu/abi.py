@@ -20,6 +20,7 @@ ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 
 _MAX_SERIES = 25
 _DTYPES = (float32, float16, bfloat16, float64)
+_ORDERS = ("natural", "dyadic", "sequency", "zigzag")
 _ISIZE = "q" if sys.maxsize > 1 << 32 else "i"
 
 Fields: TypeAlias = Iterator[tuple[str, Any]]
@@ -102,4 +103,5 @@ def rounding(spec: Quantize) -> bytes:
 
 def transform(spec: Hadamard) -> bytes:
     operands = _operands([spec.x, spec.signs_before, spec.signs_after, spec.out])
-    return pack([*_doubles(spec.scale), *_integers(*spec.x.shape[-2:]), *_batch(spec.x.shape), *operands])
+    sizes = _integers(*spec.x.shape[-2:], _ORDERS.index(spec.order))
+    return pack([*_doubles(spec.scale), *sizes, *_batch(spec.x.shape), *operands])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from ...core.dtypes import DType, NDArray, accumulator, decode, encode
 from ...core.errors import IndexingError
 from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
-from ...plan import hadamard, products
+from ...plan import exact, hadamard, products
 from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
 from ...plan.specs import (
@@ -22,7 +23,7 @@ from ...plan.specs import (
     Quantize,
     QuantizedGemm,
     Reduce,
-    Reorder,
+    Require,
     RowFormula,
     RowOp,
     Scan,
@@ -46,11 +47,15 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             wide = accumulator(*(view.dtype for view in products.views_of(spec).values()))
             return [numpy_launch(name, _gemm, replace(spec, a=a, b=b), wide, whole)]
         case Hadamard() if spec.x.shape[-1] > BLOCK:
-            return [launch for part in hadamard.two_passes(spec, BLOCK, scratch) for launch in in_numpy(part, scratch)]
+            if spec.order == "natural":
+                passes: Iterator[Spec] = hadamard.two_passes(spec, BLOCK, scratch)
+            else:
+                passes = hadamard.ordered_passes(spec, min(BLOCK, spec.x.shape[-1] // 256), scratch, transposes=True)
+            return [launch for part in passes for launch in in_numpy(part, scratch)]
         case Hadamard():
             return [numpy_launch(name, _hadamard, spec, accumulator(spec.x.dtype, spec.out.dtype))]
-        case Reorder():
-            return [numpy_launch(name, _reorder, spec)]
+        case Require():
+            return [numpy_launch(name, _require, spec)]
         case Reduce() | Scan() | TopK():
             return list(reductions.launches(spec, scratch))
         case RowOp():
@@ -103,6 +108,8 @@ def _hadamard(spec: Hadamard, wide: DType, buffers: Buffers) -> None:
     x, out = bits(spec.x, buffers), bits(spec.out, buffers)
     before, after = (view and load(view, buffers, wide) for view in (spec.signs_before, spec.signs_after))
     n = x.shape[-1]
+    positions = slice(None) if spec.order == "natural" else hadamard.natural_positions(n, spec.order)
+    odd = np.broadcast_to(np.arange(x.shape[-2]) % 2 == 1, x.shape[:-1]) if spec.order == "zigzag" else None
     for piece in whole_rows(x.shape):
         values = decode(x[piece], spec.x.dtype).astype(wide.storage, order="C")
         if before is not None:
@@ -116,13 +123,15 @@ def _hadamard(spec: Hadamard, wide: DType, buffers: Buffers) -> None:
             source, target = target, source
         if spec.scale != 1:
             source *= spec.scale
-        values = source.reshape(n, -1).T.reshape(values.shape)
+        values = source.reshape(n, -1)[positions].T.reshape(values.shape)
+        if odd is not None:
+            values = np.where(odd[..., None][piece], values[..., ::-1], values)
         store(out[piece], spec.out.dtype, values if after is None else values * after[piece])
 
 
-def _reorder(spec: Reorder, buffers: Buffers) -> None:
-    positions = hadamard.natural_positions(spec.x.shape[-1], spec.order)
-    np.take(bits(spec.x, buffers), positions, axis=-1, out=bits(spec.out, buffers), mode="clip")
+def _require(spec: Require, buffers: Buffers) -> None:
+    if bits(spec.wrong, buffers):
+        raise exact.inexact()
 
 
 def _row_op(spec: RowOp, wide: DType, buffers: Buffers) -> None:

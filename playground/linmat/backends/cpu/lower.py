@@ -32,6 +32,8 @@ _PACKED_BYTES = 16 << 10
 # A larger b comes from memory, which serves the dot kernel's several streams faster than the one of packed panels.
 _CACHED_BYTES = 16 << 20
 
+_FIRST_ORDERED = 128
+
 _HAS_BLAS = sys.platform != "emscripten"
 # The least M, N and K that go to NumPy's BLAS. Only the AVX2 kernels have been measured to keep up with it.
 _BLAS_SIZE = {"sse2": 16, "avx512": 128, "neon": 32 if sys.platform == "darwin" else 128}
@@ -191,10 +193,15 @@ def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) ->
     across = abs(spec.x.strides[-2]) < abs(spec.x.strides[-1]) and rows >= sizes.lanes // 2
     if target.forced in _TRANSFORM_KERNELS:
         across = target.forced == "columns"
+    across = across and spec.order != "zigzag"
     # A tile of columns should take several cache lines from each row.
     longest = sizes.fwht_tile // (256 // wide.itemsize) if across else sizes.fwht_tile
     if n <= longest:
         return [_launch(target.kernels, "columns" if across and n > 1 else "rows", wide, abi.transform(spec))]
+    if spec.order != "natural":
+        # Short first rows come several to a tile, which then writes whole cache lines of the transposed matrix.
+        parts = hadamard.ordered_passes(spec, min(longest, n // _FIRST_ORDERED), scratch, transposes=True)
+        return [launch for part in parts for launch in lower(part, Target(target.kernels), scratch)]
     # The second pass is over columns, and does best on long stretches of few rows.
     run = min(longest, n // 8)
     passes = zip(hadamard.two_passes(spec, run, scratch), (target, Target(target.kernels)), strict=True)

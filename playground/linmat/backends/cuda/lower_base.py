@@ -1,19 +1,39 @@
-"""A `Hadamard` spec with a small base as one kernel."""
+"""A `Hadamard` spec with a base as one kernel: additions for a small base, and tensor cores for any other."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
+
+from ...core.dtypes import NDArray, int32
 from ...core.view import ceil_div
+from ...plan.bases import Encoded
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
-from ...plan.specs import Hadamard
+from ...plan.specs import Hadamard, Scratch
 from . import tuning
 from .kernel import Kernel, Source
 from .lower_fwht import dense_operands, is_dense
-from .tuning import Mixed, Target
+from .tuning import Mixed, Target, TensorMixed
+
+# A warp's sums hold runs of up to this length. The rest of a longer one becomes a factor of the base.
+_MAX_TENSOR_RUN = 128
 
 
 def fits(spec: Hadamard, target: Target) -> bool:
+    if not is_dense(spec):
+        return False
+    return _adds(spec, target) or (
+        target.capability >= 80 and _tensor_layout(spec, target).bytes <= target.shared_bytes
+    )
+
+
+def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    yield _by_additions(spec, target) if _adds(spec, target) else _on_tensor_cores(spec, target, scratch)
+
+
+def _adds(spec: Hadamard, target: Target) -> bool:
     assert spec.base is not None
     n, order = spec.out.shape[-1], spec.base.order
     return (
@@ -21,11 +41,11 @@ def fits(spec: Hadamard, target: Target) -> bool:
         and order <= MAX_FUSED_ORDER
         and n >= 16 * order
         and 4 * n <= target.shared_bytes
-        and is_dense(spec)
+        and not isinstance(target.forced, TensorMixed)
     )
 
 
-def hadamard(spec: Hadamard, target: Target) -> Iterator[Kernel]:
+def _by_additions(spec: Hadamard, target: Target) -> Kernel:
     assert spec.base is not None
     n, order = spec.out.shape[-1], spec.base.order
     run = n // order
@@ -44,6 +64,70 @@ def hadamard(spec: Hadamard, target: Target) -> Iterator[Kernel]:
         BLOCKS=variant.blocks,
         PREFETCH=variant.prefetch * target.multiprocessors,
     )
-    yield Kernel(
+    return Kernel(
         variant.name, source, views, ceil_div(spec.out.size, rows * n), variant.threads, scalars, 1, 4 * rows * n
     )
+
+
+class _Layout(NamedTuple):
+    """Of a block's matrix in fwht_tensor.cu."""
+
+    variant: TensorMixed
+    order: int
+    run: int
+    padding: int
+    bytes: int
+
+
+def _tensor_layout(spec: Hadamard, target: Target) -> _Layout:
+    assert spec.base is not None
+    n = spec.out.shape[-1]
+    run = min(n // spec.base.order, _MAX_TENSOR_RUN)
+    order, terms = n // run, 3 if spec.x.dtype.itemsize == 4 else 1
+    variant = target.forced if isinstance(target.forced, TensorMixed) else tuning.tensor_mixed(order, run)
+    padding = _MAX_TENSOR_RUN // run % 8
+    strip_bytes = 16 * terms * (32 * ceil_div(order, 16) + padding)
+    if variant.columns // 16 * strip_bytes > target.shared_bytes and run <= 16:
+        variant = variant._replace(across=1, columns=16)
+    return _Layout(variant, order, run, padding, variant.columns // 16 * strip_bytes)
+
+
+def fragments(base: NDArray, order: int, down: int) -> NDArray:
+    """kron(base, Sylvester) of this order as the first operands of mma.m16n8k16, with a bit set for each -1.
+
+    There is a word for each 16 rows, each four steps of 16 in depth, and each lane. Shifted left by 4·step + register,
+    it has the signs of that register's two halves in their places.
+    """
+    while len(base) < order:
+        base = np.kron(base, np.int8([[1, 1], [1, -1]]))
+    negative = np.pad(base < 0, ((0, -order % (16 * down)), (0, -order % 64)))
+    # Rows: square, register's low bit, lane / 4. Depths: word, step, register's high bit, lane % 4, half.
+    bits = negative.reshape(-1, 2, 8, negative.shape[1] // 64, 4, 2, 4, 2).transpose(0, 3, 2, 6, 7, 4, 5, 1)
+    halves = np.packbits(bits.reshape(-1, 16)).view(">u2")
+    return halves.astype("<u2").view("<i4")
+
+
+def _on_tensor_cores(spec: Hadamard, target: Target, scratch: Scratch) -> Kernel:
+    assert spec.base is not None
+    variant, order, run, padding, shared = _tensor_layout(spec, target)
+    rows, threads = variant.columns // run, 32 * variant.warps
+    defines, views, scalars = dense_operands(spec)
+    views[2] = scratch.constant(Encoded(spec.base, fragments, (order, variant.down)), int32)
+    # As many blocks as shared memory holds, while a thread has room for its sums and 40 registers more.
+    resident = min(
+        target.shared_bytes // (shared + 1024), (1 << 16) // (threads * (8 * variant.down * variant.across + 40))
+    )
+    source = Source.of(
+        "fwht_tensor.cu",
+        **defines,
+        ORDER=order,
+        RUN_BITS=run.bit_length() - 1,
+        ROWS=rows,
+        DOWN=variant.down,
+        ACROSS=variant.across,
+        PADDING=padding,
+        THREADS=threads,
+        BLOCKS=max(min(resident, 1024 // threads), 1),
+        PREFETCH=variant.prefetch * target.multiprocessors,
+    )
+    return Kernel(variant.name, source, views, ceil_div(spec.out.size, rows * order * run), threads, scalars, 1, shared)

@@ -10,7 +10,7 @@ from ...core.dtypes import DType, accumulator
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.products import epilogue as describe_epilogue
-from ...plan.specs import Elementwise, Gemm, Reorder, Scratch
+from ...plan.specs import Elementwise, Gemm, Scratch
 from . import expressions
 from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
 
@@ -49,9 +49,3 @@ def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") 
 def epilogue(spec: Gemm, sums: View, scratch: Scratch) -> Iterator[Kernel]:
     """Finishes `spec` from `sums`, which holds a @ b and may be `spec.out` itself."""
     return elementwise(describe_epilogue(spec, sums), scratch, "epilogue")
-
-
-def reorder(spec: Reorder) -> Iterator[Kernel]:
-    source = Source.of("reorder.cu", REAL=spec.x.dtype, THREADS=THREADS)
-    scalars = {"count": spec.x.size, "code": int(spec.order == "sequency")}
-    yield Kernel("reorder", source, [spec.out, spec.x], ceil_div(spec.x.size, THREADS), THREADS, scalars)

@@ -1,21 +1,22 @@
-"""A `Hadamard` spec as kernels: one for dense rows, one for contiguous columns, and one for all else."""
+"""A `Hadamard` spec as kernels: for dense rows, for a few points across columns, for tiles, and for all else."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core.dtypes import DType, float64
 from ...core.view import View, ceil_div
-from ...plan.hadamard import two_passes
-from ...plan.specs import Hadamard, Scratch
+from ...plan.hadamard import MAX_ZIGZAG, in_pieces, ordered_passes, two_passes, views_of
+from ...plan.specs import Elementwise, Hadamard, Scratch
 from . import tuning
 from .kernel import AXES, Kernel, Source, peel
-from .lower_elementwise import THREADS, real
+from .lower_elementwise import THREADS, elementwise, real
 from .tuning import Rows, Target
 
 MAX_ROW_BITS = 15
+MAX_CLUSTER_BITS = 3
 MAX_COLUMN_BITS = 5
 STRIDED_TILE_BITS = 12
 
@@ -27,26 +28,46 @@ _CONTIGUOUS_BITS = 3
 
 
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    bits = spec.out.shape[-1].bit_length() - 1
-    dense = target.forced != "fwht_strided" and is_dense(spec)
-    column_bits = _column_bits(spec)
-    columns = not dense and target.forced != "fwht_strided" and _has_columns(spec)
-    if dense:
-        room = min((target.shared_bytes // 4).bit_length() - 1, MAX_ROW_BITS)
-        # Rows of 8192 are the longest that move at the speed of a copy, so longer ones are taken only to save a pass.
-        first = min(max(13, bits - MAX_COLUMN_BITS * ceil_div(bits - room, MAX_COLUMN_BITS)), room)
+    bits, column_bits = spec.out.shape[-1].bit_length() - 1, _column_bits(spec)
+    usual = target.forced != "fwht_strided" and real(list(views_of(spec).values())) is not float64
+    dense = usual and is_dense(spec)
+    if not usual:
+        room = STRIDED_TILE_BITS - min(column_bits, _COLUMN_BITS)
     else:
-        room = MAX_COLUMN_BITS if columns else STRIDED_TILE_BITS - min(column_bits, _COLUMN_BITS)
-        first = ceil_div(bits, ceil_div(bits, room) or 1)
+        room = _tile_room(spec, target) - (0 if dense else _least_column_bits(spec))
     if bits > room:
-        for part in two_passes(spec, 1 << first, scratch):
-            yield from hadamard(part, target, scratch)
+        yield from _in_passes(spec, room, target, scratch)
     elif dense:
         yield _rows(spec, target)
-    elif columns:
+    elif usual and bits <= MAX_COLUMN_BITS and _has_columns(spec):
         yield _columns(spec, bits)
+    elif usual and bits + column_bits >= 3:
+        yield from _tiles(spec, target)
     else:
         yield from _strided(spec, min(column_bits, STRIDED_TILE_BITS - bits))
+
+
+def _has_clusters(spec: Hadamard, target: Target) -> bool:
+    return target.capability >= 90 and spec.order == "natural"
+
+
+def _tile_room(spec: Hadamard, target: Target) -> int:
+    """The most bits of points and columns that one pass takes."""
+    block = min((target.shared_bytes // 4).bit_length() - 1, MAX_ROW_BITS)
+    return min(block, MAX_ROW_BITS - 1) + MAX_CLUSTER_BITS if _has_clusters(spec, target) else block
+
+
+def _in_passes(spec: Hadamard, room: int, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    bits = spec.out.shape[-1].bit_length() - 1
+    # Rows of 8192 are the longest that move at the speed of a copy. Passes across columns share their bits evenly.
+    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, 13)
+    for piece in in_pieces(spec, tuning.FWHT_PIECE):
+        if spec.order == "natural":
+            parts: Iterator[Hadamard | Elementwise] = two_passes(piece, 1 << first, scratch)
+        else:
+            parts = ordered_passes(piece, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
+        for part in parts:
+            yield from hadamard(part, target, scratch) if isinstance(part, Hadamard) else elementwise(part, scratch)
 
 
 def is_dense(spec: Hadamard) -> bool:
@@ -91,17 +112,20 @@ def dense_operands(spec: Hadamard) -> tuple[dict[str, str], list[View | None], d
 
 
 class Schedule(NamedTuple):
-    """fwht_rows.cu explains the fields."""
+    """fwht_rounds.cuh explains the fields."""
 
     layouts: list[list[int]]
     butterflies: list[int]
     shuffles: int
 
 
-def schedule(bits: int, tile_bits: int, variant: Rows, x: DType, out: DType) -> Schedule:
-    """Shares the butterflies of rows of 2**bits among rounds and shuffles, with the fewest trips to shared memory."""
+def schedule(points: range, tile_bits: int, variant: Rows, x: DType, out: DType, stores: bool = True) -> Schedule:
+    """Shares the butterflies of these bits of the index among rounds and shuffles, with few trips to shared memory.
+
+    `stores` says whether memory is written straight from the last round.
+    """
     registers, index_bits = variant.register_bits, tile_bits - 2
-    todo = list(range(max(bits - 2, 0)))
+    todo = [bit - 2 for bit in points if 2 <= bit < tile_bits]
     # 16 bytes of a half type are two neighbouring vectors, so that bit starts out in registers.
     paired = [0] if x.itemsize == 2 else []
     low = len(paired) + _CONTIGUOUS_BITS
@@ -110,12 +134,12 @@ def schedule(bits: int, tile_bits: int, variant: Rows, x: DType, out: DType) -> 
     shuffled = min(len(rest), variant.max_shuffles) if len(rest) <= variant.max_shuffles else len(rest) % registers
     shuffled = shuffled if shuffled <= variant.max_shuffles else 0
     turns = [first, *(rest[i : i + registers] for i in range(shuffled, len(rest), registers))]
-    if len(turns) > 1 and min(turns[-1]) < _CONTIGUOUS_BITS:
+    if stores and len(turns) > 1 and min(turns[-1]) < _CONTIGUOUS_BITS:
         turns.append([])
 
     layouts = []
     for number, turn in enumerate(turns):
-        last = number == len(turns) - 1
+        last = stores and number == len(turns) - 1
         held = [0, *turn] if last and number and out.itemsize == 2 and len(turn) < registers else list(turn)
         others = [bit for bit in range(index_bits) if bit not in held]
         of_threads = others[: index_bits - registers]
@@ -130,37 +154,93 @@ def schedule(bits: int, tile_bits: int, variant: Rows, x: DType, out: DType) -> 
     return Schedule(layouts, butterflies, (1 << shuffled) - 1)
 
 
-def _rows(spec: Hadamard, target: Target) -> Kernel:
+class _Tiling(NamedTuple):
+    defines: dict[str, object]
+    threads: int
+    shared_bytes: int
+
+
+def _tiling(spec: Hadamard, variant: Rows, tile_bits: int, column_bits: int) -> _Tiling:
+    """What fwht_rounds.cuh is told."""
     bits = spec.out.shape[-1].bit_length() - 1
-    variant = target.forced if isinstance(target.forced, Rows) else tuning.fwht(bits, spec.x.dtype)
-    tile_bits = max(variant.tile_bits, bits)
-    plan = schedule(bits, tile_bits, variant, spec.x.dtype, spec.out.dtype)
+    stores = spec.order == "natural" and not variant.cluster_bits
+    plan = schedule(range(column_bits, column_bits + bits), tile_bits, variant, spec.x.dtype, spec.out.dtype, stores)
     threads = 1 << (tile_bits - 2 - variant.register_bits)
-    # This many blocks on a multiprocessor leave a thread twice the registers that its elements take.
-    resident = max(min((1 << 15) >> tile_bits, 1024 // threads), 1)
-    blocks = ceil_div(spec.out.size, 1 << tile_bits)
+    defines: dict[str, object] = {
+        "TILE_BITS": tile_bits,
+        "POINT_BITS": bits,
+        "COLUMN_BITS": column_bits,
+        "CLUSTER_BITS": variant.cluster_bits,
+        "REGISTER_BITS": variant.register_bits,
+        "IN_VECTOR": 0 if column_bits else min(bits, 2),
+        "LAYOUTS": ",".join("0x" + "".join(f"{bit:x}" for bit in reversed(layout)) for layout in plan.layouts),
+        "BUTTERFLIES": ",".join(map(str, plan.butterflies)),
+        "SHUFFLES": plan.shuffles,
+        "ORDERING": spec.order.upper(),
+        # This many blocks on a multiprocessor leave a thread twice the registers that its elements take.
+        "BLOCKS": max(min((1 << 15) >> tile_bits, 1024 // threads), 1),
+    }
+    return _Tiling(defines, threads, 0 if stores and len(plan.layouts) == 1 else 4 << tile_bits)
+
+
+def _rows(spec: Hadamard, target: Target) -> Kernel:
+    bits, forced = spec.out.shape[-1].bit_length() - 1, target.forced
+    variant = forced if isinstance(forced, Rows) else tuning.fwht(bits, spec.x.dtype, _has_clusters(spec, target))
+    tile_bits = max(variant.tile_bits, bits - variant.cluster_bits)
+    tiling = _tiling(spec, variant, tile_bits, 0)
     defines, views, scalars = dense_operands(spec)
+    source = Source.of("fwht_rows.cu", **defines, **tiling.defines, PREFETCH=variant.prefetch * target.multiprocessors)
+    blocks = ceil_div(spec.out.size, 1 << tile_bits)
+    return Kernel(variant.name, source, views, blocks, tiling.threads, scalars, 1, tiling.shared_bytes)
+
+
+def _least_column_bits(spec: Hadamard) -> int:
+    line_bits = (tuning.FWHT_LINE_BYTES // spec.x.dtype.itemsize).bit_length() - 1
+    wanted = _column_bits(spec)
+    # A vector lies along the columns, however few they are.
+    return wanted and max(min(wanted, line_bits), 2)
+
+
+def _tiles(spec: Hadamard, target: Target) -> Iterator[Kernel]:
+    bits, least = spec.out.shape[-1].bit_length() - 1, _least_column_bits(spec)
+    clusters = _has_clusters(spec, target)
+    variant = tuning.fwht_columns(bits + least, clusters) if least else tuning.fwht(bits, spec.x.dtype, clusters)
+    tile_bits = max(variant.tile_bits, bits + least - variant.cluster_bits)
+    spare = tile_bits + variant.cluster_bits - bits
+    column_bits = max(min(_column_bits(spec), spare), least)
+    tiling = _tiling(spec, variant, tile_bits, column_bits)
+    closest, before, after = -2 if column_bits else -1, spec.signs_before, spec.signs_after
     source = Source.of(
-        "fwht_rows.cu",
-        **defines,
-        TILE_BITS=tile_bits,
-        REGISTER_BITS=variant.register_bits,
-        IN_VECTOR=min(bits, 2),
-        WHOLE_TILES=int(bits == tile_bits),
-        LAYOUTS=",".join("0x" + "".join(f"{bit:x}" for bit in reversed(layout)) for layout in plan.layouts),
-        BUTTERFLIES=",".join(map(str, plan.butterflies)),
-        SHUFFLES=plan.shuffles,
-        PREFETCH=variant.prefetch * target.multiprocessors,
-        BLOCKS=resident,
+        "fwht_tiles.cu",
+        **tiling.defines,
+        X_TYPE=spec.x.dtype.name,
+        OUT_TYPE=spec.out.dtype.name,
+        X_RUNS=int(spec.x.has_runs(closest, 16 // spec.x.dtype.itemsize)),
+        OUT_RUNS=int(spec.out.has_runs(closest, 16 // spec.out.dtype.itemsize)),
+        BEFORE=before.dtype.name if before else "void",
+        AFTER=after.dtype.name if after else "void",
     )
-    shared = 4 << tile_bits if len(plan.layouts) > 1 else 0
-    return Kernel(variant.name, source, views, blocks, threads, scalars, 1, shared)
+    for views in _with_columns(spec, bool(column_bits), 4):
+        *leading, rows, cols, _ = views[0].shape
+        tiles = math.prod(leading) * ceil_div(rows, 1 << (spare - column_bits)) * ceil_div(cols, 1 << column_bits)
+        blocks = tiles * (1 << variant.cluster_bits)
+        yield Kernel("fwht_tiles", source, views, blocks, tiling.threads, {"alpha": spec.scale}, 1, tiling.shared_bytes)
+
+
+def _with_columns(spec: Hadamard, has_columns: bool, rank: int) -> Iterator[list[Any]]:
+    """The views by role, with at least `rank` axes that end in columns and points. Missing ones get length 1."""
+    roles = [spec.out, spec.x, None, spec.signs_before, spec.signs_after]
+    if not has_columns:
+        roles = [view and view.insert_axis(view.ndim - 1) for view in roles]
+    for _ in range(rank - spec.out.ndim - (not has_columns)):
+        roles = [view and view.insert_axis(0) for view in roles]
+    return peel(roles, AXES)
 
 
 def _has_columns(spec: Hadamard) -> bool:
     return (
         not (spec.signs_before or spec.signs_after)
-        and real([spec.x, spec.out]) is not float64
+        and spec.order == "natural"
         and spec.out.ndim < AXES
         and spec.x.has_runs(-2, 4)
         and spec.out.has_runs(-2, 4)
@@ -183,15 +263,14 @@ def _column_bits(spec: Hadamard) -> int:
 
 
 def _strided(spec: Hadamard, column_bits: int) -> Iterator[Kernel]:
-    roles = [spec.out, spec.x, None, spec.signs_before, spec.signs_after]
-    source = Source.of("fwht_strided.cu", REAL=real(roles), THREADS=THREADS, TILE_BITS=STRIDED_TILE_BITS)
-    # The kernel wants rows, columns and points. Whichever of the first two is missing gets length 1.
-    if not column_bits:
-        roles = [view and view.insert_axis(view.ndim - 1) for view in roles]
-    elif spec.out.ndim == 2:
-        roles = [view and view.insert_axis(0) for view in roles]
-    for views in peel(roles, AXES):
-        assert views[0] is not None
+    source = Source.of(
+        "fwht_strided.cu",
+        REAL=real(list(views_of(spec).values())),
+        THREADS=THREADS,
+        TILE_BITS=STRIDED_TILE_BITS,
+        ORDERING=spec.order.upper(),
+    )
+    for views in _with_columns(spec, bool(column_bits), 3):
         *leading, cols, n = views[0].shape
         rows = math.prod(leading)
         blocks = ceil_div(rows, (1 << STRIDED_TILE_BITS) // n >> column_bits) * ceil_div(cols, 1 << column_bits)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...plan.exact import noted
 from ...plan.hadamard import unfused
 from ...plan.specs import (
     Dequantize,
@@ -14,7 +15,7 @@ from ...plan.specs import (
     Quantize,
     QuantizedGemm,
     Reduce,
-    Reorder,
+    Require,
     RowFormula,
     RowOp,
     Scan,
@@ -48,13 +49,13 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
         case QuantizedGemm():
             return lower_quantized.product(spec, target)
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
-            return lower_base.hadamard(spec, target)
+            return lower_base.hadamard(spec, target, scratch)
         case Hadamard() if spec.base is not None:
             return (work for part in unfused(spec, scratch) for work in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
-        case Reorder():
-            return lower_elementwise.reorder(spec)
+        case Require():
+            return lower(noted(spec), target, scratch)
         case RowOp():
             return lower_rows.rows(spec)
         case Reduce():

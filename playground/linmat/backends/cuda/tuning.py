@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from ...core.dtypes import DType
 from ...core.formats import BlockFormat
+from ...core.view import ceil_div
 
 
 class Matvec(NamedTuple):
@@ -44,13 +45,14 @@ class TensorMatvec(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A variant of fwht_rows.cu: tiles of at least 2**tile_bits elements, 2**register_bits vectors to a thread."""
+    """A variant of fwht_rounds.cuh: tiles of at least 2**tile_bits elements, 2**register_bits vectors to a thread."""
 
     tile_bits: int
     register_bits: int
     max_shuffles: int
     prefetch: int = 0
     """How far ahead a block prefetches, in tiles for each multiprocessor."""
+    cluster_bits: int = 0
 
     @property
     def name(self) -> str:
@@ -69,6 +71,20 @@ class Mixed(NamedTuple):
         return "fwht_base"
 
 
+class TensorMixed(NamedTuple):
+    """A variant of fwht_tensor.cu, whose blocks take `columns` columns."""
+
+    down: int
+    across: int
+    columns: int
+    warps: int
+    prefetch: int = 0
+
+    @property
+    def name(self) -> str:
+        return "fwht_tensor"
+
+
 class Packed(NamedTuple):
     """A variant of gemm_quantized.cu."""
 
@@ -83,7 +99,7 @@ class Packed(NamedTuple):
         return "gemm_quantized"
 
 
-Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | Packed | str
+Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | str
 """Kernels with nothing to tune go by name: "gemm_small", "cublaslt" and "fwht_strided"."""
 
 
@@ -120,11 +136,37 @@ def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
     return TensorMatvec(1, 2, 2, 16) if tensor_cores else Matvec(1, 8, 4, 2, 16)
 
 
-def fwht(bits: int, dtype: DType) -> Rows:
+FWHT_PIECE = 1 << 22
+"""Elements that stay in the L2 cache from one pass of a transform to the next."""
+FWHT_LINE_BYTES = 64
+"""A tile across columns takes at least this much from each line of memory."""
+
+
+def fwht(bits: int, dtype: DType, clusters: bool = False) -> Rows:
     """For rows of 2**bits elements."""
     if bits <= 13:
         return Rows(11, 3, 5) if bits <= 9 else Rows(12, 4, 1)
+    if clusters and bits >= 15:
+        return Rows(12, 4, 1, cluster_bits=min(bits - 13, 3))
     return Rows(12, 4, 1, prefetch=1) if bits == 14 and dtype.itemsize == 4 else Rows(12, 5, 0, prefetch=1)
+
+
+def fwht_columns(bits: int, clusters: bool) -> Rows:
+    """For points and columns that take this many bits together."""
+    return Rows(12, 4, 0, cluster_bits=min(max(bits - 13, 0), 3) * clusters)
+
+
+def tensor_mixed(order: int, run: int) -> TensorMixed:
+    """For a base of this order on runs of at most 128."""
+    steps = ceil_div(order, 16)
+    # A deep base takes two strips at a time, so that its signs are unpacked half as often.
+    across = max(run // 16, 1 if steps <= 8 else 2)
+    bands = ceil_div(steps, min(8 // across, 3))
+    # Small bases take several shares side by side, so that each of four warps has one.
+    wide = max(4 // bands, 1)
+    shares = bands * wide
+    warps = 4 if shares <= 4 else ceil_div(shares, ceil_div(shares, 8))
+    return TensorMixed(ceil_div(steps, bands), across, 16 * across * wide, warps, prefetch=2)
 
 
 def mixed(order: int, dtype: DType) -> Mixed:

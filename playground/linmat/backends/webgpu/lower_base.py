@@ -1,55 +1,138 @@
-"""A `Hadamard` spec with a small base as one kernel."""
+"""A `Hadamard` spec with a base as one kernel: additions in registers for a small base, and tables for any other."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from ...core.view import ceil_div
+import numpy as np
+
+from ...core.dtypes import NDArray, int32
+from ...core.view import View, ceil_div
+from ...plan.bases import Encoded
 from ...plan.hadamard import views_of, with_views
-from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
-from ...plan.specs import Hadamard
+from ...plan.rounds import run_rounds
+from ...plan.specs import Hadamard, Scratch
 from . import splitting
 from .kernel import Kernel
 from .target import Target
 
+_TABLE_THREADS = 256
+_MAX_SUMS = 32
+# Eight neighbouring threads read one entry of a table, which then lies in all the banks.
+_LEAST_LANES = 8
+# What a stage's two barriers cost, in reads of a table.
+_BARRIER_COST = 6
+
+
+class _Table(NamedTuple):
+    """fwht_table.wgsl explains the fields."""
+
+    lanes: int
+    each: int
+    group: int
+    chunk: int
+
+    @property
+    def slices(self) -> int:
+        return _TABLE_THREADS // self.lanes
+
+    @property
+    def together(self) -> int:
+        return self.slices * self.chunk >> self.group
+
+    def stages(self, order: int) -> int:
+        return ceil_div(order, self.group * self.together)
+
 
 def fits(spec: Hadamard, target: Target) -> bool:
-    assert spec.base is not None
-    n, order = spec.out.shape[-1], spec.base.order
+    n = spec.out.shape[-1]
     return (
-        2 <= order <= MAX_FUSED_ORDER
-        and 16 <= n // order <= 1024
-        and spec.out.strides[-1] == 1
+        spec.out.strides[-1] == 1
         and all(8 * n * abs(view.strides[-1]) <= target.binding_bytes for view in views_of(spec).values())
+        and (_adds(spec, target) or _table(spec, target) is not None)
     )
 
 
-def hadamard(spec: Hadamard, target: Target) -> Iterator[Kernel]:
-    views = views_of(spec)
-    for part in splitting.parts(views, splitting.leading(views), target):
-        yield _kernel(with_views(spec, part.views), target)
-
-
-def _kernel(spec: Hadamard, target: Target) -> Kernel:
+def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     assert spec.base is not None
-    views = views_of(spec)
+    views, table = views_of(spec), None if _adds(spec, target) else _table(spec, target)
+    codes = table and scratch.constant(Encoded(spec.base, sign_codes, table), int32)
+    for part in splitting.parts(views, splitting.leading(views), target):
+        rows = with_views(spec, part.views)
+        yield _by_tables(rows, table, codes) if table and codes else _by_additions(rows, target)
+
+
+def _adds(spec: Hadamard, target: Target) -> bool:
+    assert spec.base is not None
+    order = spec.base.order
+    return 2 <= order <= target.tuning.base_order and 16 <= spec.out.shape[-1] // order <= 1024
+
+
+def _by_additions(spec: Hadamard, target: Target) -> Kernel:
+    assert spec.base is not None
+    order = spec.base.order
+    threads = max(spec.out.shape[-1] // order // 4, target.tuning.base_threads)
+    chunks = ceil_div(order, min(target.limits.workgroup_bytes, target.tuning.base_bytes) // (16 * threads))
+    constants = {"BASE": spec.base.matrix.tolist(), "THREADS": threads, "CHUNK": ceil_div(order, chunks)}
+    return _kernel("fwht_base", spec, threads, constants, {})
+
+
+def _table(spec: Hadamard, target: Target) -> _Table | None:
+    """The shape that moves the least through workgroup memory, if a row's sums fit the registers."""
+    assert spec.base is not None
+    order = spec.base.order
+    run = int(spec.out.shape[-1]) // order
+    if not 4 <= run <= 4 * _TABLE_THREADS:
+        return None
+    capacity = min(target.limits.workgroup_bytes, target.tuning.table_bytes) // (16 * _TABLE_THREADS)
+    tables = []
+    for lanes in (1 << bits for bits in range(9) if 4 << bits >= run):
+        each = ceil_div(order * lanes, _TABLE_THREADS)
+        most = _MAX_SUMS if lanes <= max(run // 4, _LEAST_LANES) else target.tuning.table_sums
+        for group in range(2, 9) if each <= most else ():
+            tables.append(_Table(lanes, each, group, 1 << min(group, capacity.bit_length() - 1)))
+
+    def cost(table: _Table) -> float:
+        reads = table.together * table.each * max(_LEAST_LANES // table.lanes, 1)
+        return table.stages(order) * (reads + table.chunk + table.group + _BARRIER_COST) / table.lanes
+
+    return min((table for table in tables if table.together), key=cost, default=None)
+
+
+def sign_codes(base: NDArray, *fields: int) -> NDArray:
+    """The `codes` of fwht_table.wgsl, as words."""
+    table, order = _Table(*fields), len(base)
+    each, groups = 16 * ceil_div(table.each, 16), table.stages(order) * table.together
+    negative = np.pad(base < 0, ((0, each * table.slices - order), (0, groups * table.group - order)))
+    codes = np.packbits(negative.reshape(each, table.slices, groups, table.group), axis=-1, bitorder="little")
+    return codes.transpose(2, 1, 0, 3).ravel().view("<i4")
+
+
+def _by_tables(spec: Hadamard, table: _Table, codes: View) -> Kernel:
+    constants = {"THREADS": _TABLE_THREADS, "CHUNK": table.chunk, "EACH": table.each, "GROUP": table.group}
+    in_rank = codes.broadcast((*[1] * (spec.out.ndim - 1), *codes.shape))
+    return _kernel("fwht_table", spec, table.lanes, constants, {"codes": in_rank})
+
+
+def _kernel(name: str, spec: Hadamard, lanes: int, constants: dict[str, Any], further: dict[str, View]) -> Kernel:
+    assert spec.base is not None
+    views = {**views_of(spec), **further}
     order, rows = spec.base.order, math.prod(spec.out.shape[:-1])
     run = spec.out.shape[-1] // order
-    threads, bits = max(run // 4, target.tuning.base_threads), run_rounds(run.bit_length() - 1)
-    chunks = ceil_div(order, min(target.limits.workgroup_bytes, target.tuning.base_bytes) // (16 * threads))
+    bits = run_rounds(run.bit_length() - 1)
     if spec.x == spec.out:
         del views["x"]
     constants = {
-        "BASE": spec.base.matrix.tolist(),
+        **constants,
         "ORDER": order,
         "RUN_BITS": run.bit_length() - 1,
-        "THREADS": threads,
-        "CHUNK": ceil_div(order, chunks),
+        "LANES": lanes,
         "ROUNDS": list(zip(itertools.accumulate(bits, initial=0), bits, strict=False)),
         "SOURCE": "x" if "x" in views else "out",
     }
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
-    params, groups = {"rows": rows, "scale": spec.scale}, ceil_div(rows, 4 * threads // run)
-    return Kernel("fwht_base", "fwht_base.wgsl", constants, views, ["point"], vectors, params, groups)
+    params, groups = {"rows": rows, "scale": spec.scale}, ceil_div(rows, 4 * lanes // run)
+    return Kernel(name, f"{name}.wgsl", constants, views, ["point"], vectors, params, groups, spec.out.size * order)

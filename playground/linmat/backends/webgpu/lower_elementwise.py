@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
-from ...plan.specs import Elementwise, Reorder, Scratch
+from ...plan.specs import Elementwise, Scratch
 from . import expressions, splitting
 from .kernel import Kernel
 from .target import Target
@@ -40,17 +39,6 @@ def _as_rows(views: dict[str, View]) -> Iterator[dict[str, View]]:
     stretches = [(0, cols - cols % 4), (cols - cols % 4, cols % 4)] if cols > _LONG_ROW and cols % 4 else [(0, cols)]
     for stretch in stretches:
         yield {name: view.narrow(0, *stretch).insert_axis(0) for name, view in views.items()}
-
-
-def reorder(spec: Reorder, target: Target) -> Iterator[Kernel]:
-    whole = {"out": spec.out, "x": spec.x}
-    for views, _, too_wide in splitting.parts(whole, splitting.leading(whole), target):
-        if too_wide:
-            raise OutOfMemoryError(
-                f'order="{spec.order}" needs a row of {spec.x.shape[1]:,} float32 values in one binding, and this '
-                f'device\'s limit is {target.binding_bytes:,} bytes. Use order="natural" or device="cpu".'
-            )
-        yield by_runs("reorder", {"ORDER": spec.order}, views, ["out"] if views["out"].has_runs(-1, 4) else [], {})
 
 
 def by_runs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,19 +10,27 @@ from typing import NamedTuple
 from ...core.dtypes import float32
 from ...core.view import View, ceil_div
 from ...plan.elementwise import apply, copy
-from ...plan.hadamard import map_views, simplify, two_passes, views_of, with_views
-from ...plan.specs import Hadamard, Scratch
+from ...plan.hadamard import (
+    MAX_ZIGZAG,
+    in_pieces,
+    map_views,
+    natural_positions,
+    ordered_passes,
+    simplify,
+    two_passes,
+    views_of,
+    with_views,
+)
+from ...plan.specs import Elementwise, Hadamard, Scratch
 from . import splitting
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target
 from .variants import Radix
 
-_MAX_TILE_BITS = 13
 _MAX_THREAD_BITS = 8
-
-# A pass along a strided axis takes this many bits of columns with it, to read memory in runs of 64 bytes.
-_COLUMN_BITS = 4
+# Larger tiles leave room for few workgroups at a time, so they are taken only to save a pass.
+_FAST_TILE_BITS = 13
 
 # Memory is read and written by eight neighbouring threads at neighbouring vec4s.
 _CONTIGUOUS_BITS = 3
@@ -38,14 +47,17 @@ class Round(NamedTuple):
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     views = views_of(spec)
     bits = spec.out.shape[-1].bit_length() - 1
-    tile_bits = min((target.limits.workgroup_bytes // 2).bit_length() - 1, _MAX_TILE_BITS)
-    room = tile_bits - min(_column_bits(spec), _COLUMN_BITS)
+    tile_bits = min(target.limits.workgroup_bytes.bit_length() - 1, target.tuning.fwht_bits)
+    room = tile_bits - _least_column_bits(spec, target)
     if bits > room:
-        # Contiguous rows give the first pass all that it can take. Strided passes share their bits evenly.
-        first = room if room == tile_bits else ceil_div(bits, ceil_div(bits, room))
-        for rows in [spec] if spec.out.dtype is float32 else _within_scratch(spec, target):
-            for each in two_passes(rows, 1 << first, scratch):
-                yield from hadamard(each, target, scratch)
+        for rows in [spec] if spec.out.dtype is float32 and spec.order == "natural" else _within_scratch(spec, target):
+            for piece in in_pieces(rows, target.tuning.fwht_piece):
+                for each in _passes(piece, room, scratch):
+                    yield from (
+                        hadamard(each, target, scratch)
+                        if isinstance(each, Hadamard)
+                        else elementwise(each, target, scratch)
+                    )
     elif all(splitting.fits(view, target) for view in views.values()):
         yield _kernel(spec, target, tile_bits)
     else:
@@ -56,6 +68,15 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
                     yield from _through_scratch(each, target, scratch)
             else:
                 yield from hadamard(rows, target, scratch)
+
+
+def _passes(spec: Hadamard, room: int, scratch: Scratch) -> Iterator[Hadamard | Elementwise]:
+    bits = spec.out.shape[-1].bit_length() - 1
+    if spec.order != "natural":
+        return ordered_passes(spec, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
+    # Contiguous rows give the first pass all that it takes at full speed. Strided passes share their bits evenly.
+    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, _FAST_TILE_BITS)
+    return two_passes(spec, 1 << first, scratch)
 
 
 def _within_scratch(spec: Hadamard, target: Target) -> Iterator[Hadamard]:
@@ -77,7 +98,7 @@ def _through_scratch(spec: Hadamard, target: Target, scratch: Scratch) -> Iterat
 
     with scratch.borrow(float32, spec.out.shape) as dense:
         yield from move(spec.x, spec.signs_before, dense)
-        yield from hadamard(simplify(Hadamard(dense, dense, spec.scale)), target, scratch)
+        yield from hadamard(simplify(Hadamard(dense, dense, spec.scale, order=spec.order)), target, scratch)
         yield from move(dense, spec.signs_after, spec.out)
 
 
@@ -89,16 +110,32 @@ def _column_bits(spec: Hadamard) -> int:
     return max((cols - 1).bit_length(), 2)
 
 
+def _least_column_bits(spec: Hadamard, target: Target) -> int:
+    return min(_column_bits(spec), target.tuning.fwht_line_bits)
+
+
 def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
     radix = target.forced if isinstance(target.forced, Radix) else target.tuning.radix
     active = spec.out.shape[-1].bit_length() - 1
     spec = _pairs_as_fours(spec)
     point_bits = spec.out.shape[-1].bit_length() - 1
     wanted = _column_bits(spec)
-    tile_bits = min(max(radix.tile_bits, point_bits + min(wanted, _COLUMN_BITS)), max_tile_bits)
+    halves = {"x": spec.x, "out": spec.out} if spec.order == "natural" else {}
+    wide = [
+        name for name, view in halves.items() if view.dtype.itemsize == 2 and view.has_runs(-2 if wanted else -1, 8)
+    ]
+    # With halves, a thread has twice the elements for the same bytes in flight.
+    more = "x" in wide
+    tile_bits = min(max(radix.tile_bits + more, point_bits + _least_column_bits(spec, target)), max_tile_bits)
     column_bits = min(wanted, tile_bits - point_bits)
-    register_bits = max(radix.register_bits, tile_bits - 2 - _MAX_THREAD_BITS)
+    register_bits = max(radix.register_bits + more, tile_bits - 2 - _MAX_THREAD_BITS)
     butterflies = range(column_bits, column_bits + active)
+    by_vector = [bit - 2 for bit in butterflies if bit >= 2]
+    reverses = spec.order != "natural" and not column_bits
+    plan = rounds(by_vector, tile_bits - 2, register_bits, "x" in wide, "out" in wide, reverses)
+    parts = max(
+        (4 << tile_bits) // (1 << target.limits.workgroup_bytes.bit_length() - 1), 1 + (tile_bits > radix.whole_bits)
+    )
 
     views = views_of(spec)
     # A buffer cannot be bound for reading and for writing at once.
@@ -116,14 +153,16 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
         "POINT_BITS": point_bits,
         "COLUMN_BITS": column_bits,
         "IN_VECTOR": [bit for bit in butterflies if bit < 2],
-        "ROUNDS": rounds([bit - 2 for bit in butterflies if bit >= 2], tile_bits - 2, register_bits),
-        "PARTS": 1 if tile_bits <= radix.whole_bits and 4 << tile_bits <= target.limits.workgroup_bytes else 2,
+        "ROUNDS": plan,
+        "PARTS": parts,
+        "ORDER": spec.order,
+        "STORES": [] if spec.order == "natural" else stores(plan[-1].places, column_bits, point_bits, spec.order),
         "SOURCE": "out" if in_place else "x",
     }
     vectors = [name for name, view in views.items() if view.has_runs(-len(axes), 4)]
     params = {"rows": rows, "cols": cols, "tiles_across": across, "scale": spec.scale}
     groups = ceil_div(rows, 1 << (tile_bits - point_bits - column_bits)) * across
-    return Kernel(radix.name, "fwht.wgsl", constants, views, axes, vectors, params, groups)
+    return Kernel(radix.name, "fwht.wgsl", constants, views, axes, vectors, params, groups, wide=wide)
 
 
 def _pairs_as_fours(spec: Hadamard) -> Hadamard:
@@ -135,27 +174,56 @@ def _pairs_as_fours(spec: Hadamard) -> Hadamard:
     return simplify(map_views(spec, lambda view: view.reshape(shape) or view))
 
 
-def rounds(butterflies: list[int], index_bits: int, register_bits: int) -> list[Round]:
+def rounds(
+    butterflies: list[int], index_bits: int, register_bits: int, wide_in: bool, wide_out: bool, reverses: bool
+) -> list[Round]:
     """Shares the rising bits of the vec4 index that take a butterfly among rounds.
 
-    The first and last rounds touch memory, so they leave the lowest bits to neighbouring threads.
+    The first and last rounds touch memory, so they leave the lowest bits to neighbouring threads, except that a wide
+    access has bit 0 in registers. Where the store `reverses` the bits, the highest are the lowest in memory.
     """
-    first = [bit for bit in butterflies if bit >= _CONTIGUOUS_BITS][-register_bits:]
-    rest = [bit for bit in butterflies if bit not in first]
+    kept = butterflies[-2:] if reverses else [0] * wide_out
+    todo = [bit for bit in butterflies if not (reverses and bit in kept)]
+    paired = [0] * wide_in
+    first = paired + [bit for bit in todo if bit >= _CONTIGUOUS_BITS + wide_in][len(paired) - register_bits :]
+    rest = [bit for bit in todo if bit not in first]
     turns = [first, *(rest[i : i + register_bits] for i in range(0, len(rest), register_bits))]
-    if any(bit < _CONTIGUOUS_BITS for bit in turns[-1]):
-        turns.append([])
+    last = kept + [bit for bit in turns[-1] if bit not in kept]
+    if reverses:
+        serves = not kept or len(turns) > 1
+    else:
+        serves = len(turns) == 1 and wide_in >= wide_out
+        serves = serves or (len(turns) > 1 and min(turns[-1]) >= _CONTIGUOUS_BITS + wide_out)
+    if serves and len(last) <= register_bits:
+        turns[-1] = last
+    else:
+        turns.append(kept)
 
-    result = []
-    for turn in turns:
+    result, left = [], set(butterflies)
+    for number, turn in enumerate(turns, 1):
         others = [bit for bit in range(index_bits) if bit not in turn]
+        if reverses and number == len(turns):
+            others.sort(key=lambda bit: -bit if bit in butterflies else index_bits + bit)
         of_threads = others[: index_bits - register_bits]
         held = turn + others[index_bits - register_bits :]
         places = [sum((i >> j & 1) << bit for j, bit in enumerate(held)) for i in range(1 << register_bits)]
         masks: dict[int, int] = {}
         for j, bit in enumerate(of_threads):
             masks[bit - j] = masks.get(bit - j, 0) | 1 << j
-        result.append(
-            Round(places, [(mask, shift) for shift, mask in masks.items()], [1 << j for j in range(len(turn))])
-        )
+        spread = [(mask, shift) for shift, mask in masks.items()]
+        result.append(Round(places, spread, [1 << j for j, bit in enumerate(turn) if bit in left]))
+        left -= set(turn)
     return result
+
+
+def stores(places: list[int], column_bits: int, point_bits: int, order: str) -> list[tuple[int, list[tuple[int, int]]]]:
+    """The `STORES` of fwht.wgsl, for a thread whose vec4s lie at `places` in natural order."""
+    last = (1 << point_bits) - 1
+    ranks = natural_positions(last + 1, order).argsort()
+    found = {}
+    for register, component in itertools.product(range(len(places)), range(4)):
+        index = 4 * places[register] + component
+        point = index >> column_bits & last
+        rank = int(ranks[point]) ^ (last if order == "zigzag" and index >> point_bits & 1 else 0)
+        found[index ^ (point ^ rank) << column_bits] = register, component
+    return [(index // 4, [found[index + i] for i in range(4)]) for index in sorted(found)[::4]]

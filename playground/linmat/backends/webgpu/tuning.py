@@ -33,6 +33,17 @@ class Tuning(NamedTuple):
     base_threads: int = 128
     base_bytes: int = 16 << 10
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
+    base_order: int = 32
+    """The largest that its registers hold."""
+    table_bytes: int = 16 << 10
+    table_sums: int = 12
+    """The most workgroup memory of fwht_table.wgsl, and the vec4s of sums that it aims to give a thread."""
+    fwht_bits: int = 13
+    """Of the largest tile that a workgroup's registers hold."""
+    fwht_line_bits: int = 4
+    """A pass along a strided axis takes this many bits of columns with it, to read memory in runs."""
+    fwht_piece: int = 1 << 40
+    """Elements that stay in the cache from one pass of a transform to the next."""
     quantized_threads: int = 128
     quantized_unroll: int = 2
     submit_work: int = 1 << 34
@@ -64,6 +75,10 @@ FAMILIES = {
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
+        base_order=36,
+        table_bytes=32 << 10,
+        fwht_bits=15,
+        fwht_piece=1 << 22,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
