@@ -9,8 +9,12 @@ import numpy as np
 from ..backends.protocol import Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import IndexingError
+from ..plan.attention import wrong_length
 from ..plan.exact import inexact
 from ..plan.specs import FAULT_WORDS
+
+# What `Attention` notes in the first word.
+_WRONG_LENGTH = 2
 
 _notes: weakref.WeakKeyDictionary[Backend, Buffer] = weakref.WeakKeyDictionary()
 
@@ -63,6 +67,11 @@ def _raise_if_noted(backend: Backend, words: NDArray) -> None:
     if is_inexact and not noted:
         raise inexact(" It ran on the device, in a call since the last read, so it shows only now.")
     if noted:
+        if noted == _WRONG_LENGTH:
+            raise IndexingError(
+                f"{wrong_length(index, length)} It was on the device, in a call since the last read, so it shows only "
+                "now. That call gave zeros."
+            )
         raise IndexingError(
             f"index {index} is out of range for an axis of length {length}. It was computed on the device, in a call "
             "since the last read, so it shows only now. That call took zeros for it, or did not write it."

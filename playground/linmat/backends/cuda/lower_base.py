@@ -99,7 +99,7 @@ def fragments(base: NDArray, order: int, down: int) -> NDArray:
     it has the signs of that register's two halves in their places.
     """
     while len(base) < order:
-        base = np.kron(base, np.int8([[1, 1], [1, -1]]))
+        base = np.kron(base, np.array([[1, 1], [1, -1]], np.int8))
     negative = np.pad(base < 0, ((0, -order % (16 * down)), (0, -order % 64)))
     # Rows: square, register's low bit, lane / 4. Depths: word, step, register's high bit, lane % 4, half.
     bits = negative.reshape(-1, 2, 8, negative.shape[1] // 64, 4, 2, 4, 2).transpose(0, 3, 2, 6, 7, 4, 5, 1)

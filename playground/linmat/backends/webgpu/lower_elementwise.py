@@ -1,4 +1,4 @@
-"""`Elementwise` and `Reorder` specs as kernels."""
+"""`Elementwise` specs as kernels."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...plan.exact import noted
 from ...plan.hadamard import unfused
 from ...plan.specs import (
+    Attention,
     Dequantize,
     Elementwise,
     Gather,
@@ -16,6 +17,7 @@ from ...plan.specs import (
     QuantizedGemm,
     Reduce,
     Require,
+    Rope,
     RowFormula,
     RowOp,
     Scan,
@@ -24,6 +26,7 @@ from ...plan.specs import (
     TopK,
 )
 from . import (
+    lower_attention,
     lower_base,
     lower_elementwise,
     lower_fwht,
@@ -31,6 +34,7 @@ from . import (
     lower_gemm,
     lower_quantized,
     lower_reductions,
+    lower_rope,
     lower_row_formula,
     lower_rows,
 )
@@ -56,6 +60,10 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_fwht.hadamard(spec, target, scratch)
         case Require():
             return lower(noted(spec), target, scratch)
+        case Attention():
+            return lower_attention.attention(spec, target, scratch)
+        case Rope():
+            return lower_rope.rope(spec, target, scratch)
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
         case Reduce():
