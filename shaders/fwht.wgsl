@@ -14,6 +14,7 @@
 // PARTS      1, or 2 or 4 to pass a part of each vec4 at a time, in that much less workgroup memory
 // ORDER      that of the coefficients. Unless it is natural, STORES has each vec4 that a thread stores: its index
 //            relative to the thread's first one, and the register and component of each of its elements
+// FOLDS      whether tiles come in pairs, the halves of a row. Each starts as the sum or the difference of both
 // SOURCE     "x", or "out" when the pass is in place
 #include "common.wgsl"
 #let REGISTERS = len(ROUNDS[0].places)
@@ -61,8 +62,17 @@ fn fetch(run: Run) -> vec4u {
   return bits;
 }
 
-fn begin(run: Run, bits: vec4u) -> vec4f {
-  var v = ${SOURCE}_decode(bits);
+#if FOLDS
+// The same run in the other half of the row.
+fn partner(run: Run, group: u32) -> Run {
+  var other = run;
+  other.at.x += (1u - 2u * (group & 1u)) * (p.x_point << ${POINT_BITS}u);
+  return other;
+}
+#end
+
+fn begin(run: Run, given: vec4f) -> vec4f {
+  var v = given;
 #if "signs_before" in OPERANDS
   if (run.exists) { v *= signs_before_load(run.at.signs_before, p.signs_before_${RUN}, run.last); }
 #end
@@ -116,9 +126,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #for i, place in enumerate(round.places)
   let run${i} = find(group, first0 | ${place}u);
   let bits${i} = ${f"bits{i - 1}.zwzw" if OPERANDS[SOURCE].wide and i % 2 else f"fetch(run{i})"};
+#if FOLDS
+  let other${i} = ${f"other{i - 1}.zwzw" if OPERANDS[SOURCE].wide and i % 2 else f"fetch(partner(run{i}, group))"};
+#end
 #end
 #for i in range(REGISTERS)
-  var v${i} = begin(run${i}, bits${i});
+#if FOLDS
+  var v${i} = begin(run${i}, x_decode(other${i}) + x_decode(bits${i}) * select(1.0, -1.0, (group & 1u) != 0u));
+#else
+  var v${i} = begin(run${i}, ${SOURCE}_decode(bits${i}));
+#end
 #end
 #else
 #for part in COMPONENTS

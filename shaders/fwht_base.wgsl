@@ -12,7 +12,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let at = locate(select(group * ${THREADS // PER_RUN}u, row, row < p.rows));
   let point = (thread % ${PER_RUN}u) * 4u;
 #for j in range(ORDER)
-  let bits${j} = ${SOURCE}_fetch(at.${SOURCE} + (point + ${j << RUN_BITS}u) * p.${SOURCE}_point, p.${SOURCE}_point, 3u);
+  let bits${j} = ${SOURCE}_fetch(at.${SOURCE} + offset(point + ${j << RUN_BITS}u, p.${SOURCE}_run, p.${SOURCE}_point), p.${SOURCE}_point, 3u);
 #end
 
   // The sum and the difference of each pair of runs serve every base row, which halves the additions.

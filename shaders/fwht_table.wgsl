@@ -12,7 +12,7 @@
 
 fn fetch(at: Place, point: u32, run: u32) -> vec4u {
   let index = point + (min(run, ${ORDER - 1}u) << ${RUN_BITS}u);
-  return ${SOURCE}_fetch(at.${SOURCE} + index * p.${SOURCE}_point, p.${SOURCE}_point, 3u);
+  return ${SOURCE}_fetch(at.${SOURCE} + offset(index, p.${SOURCE}_run, p.${SOURCE}_point), p.${SOURCE}_point, 3u);
 }
 
 // Runs past the base's order are zeros.

@@ -17,7 +17,7 @@ typedef struct {
 } Tiles;
 
 typedef struct {
-    isize rows, first_row, order;
+    isize rows, first_row, order, streamed;
     Matrix x, before, after, out;
 } Tile;
 
@@ -26,7 +26,8 @@ static Tile tile_at(const Tiles *all, isize index) {
     isize down = ceil_div(p->rows, all->tile_rows), row = index % down * all->tile_rows;
 #define ROWS_OF(operand) from(matrix_of(&p->operand, &p->batch, index / down, all->buffers), row, 0)
     return (Tile){
-        min(all->tile_rows, p->rows - row), row, p->order, ROWS_OF(x), ROWS_OF(before), ROWS_OF(after), ROWS_OF(out),
+        min(all->tile_rows, p->rows - row), row, p->order, p->streamed,
+        ROWS_OF(x), ROWS_OF(before), ROWS_OF(after), ROWS_OF(out),
     };
 }
 
@@ -112,6 +113,15 @@ static void write_ordered(const Tile *tile, const real *data, isize n) {
     }
 }
 
+// Copies whole cache lines past the caches, so that memory is not first asked for what they held.
+static void stream(real *to, const real *from, isize count) {
+    isize i = 0, line = CACHE_LINE / REAL_BYTES;
+    for (; i < count && (uintptr_t)(to + i) % CACHE_LINE; i++) to[i] = from[i];
+    for (; i + line <= count; i += line)
+        UNROLL for (isize j = 0; j < line; j += LANES) __builtin_nontemporal_store(load(from + i + j), (vec *)(to + i + j));
+    for (; i < count; i++) to[i] = from[i];
+}
+
 // Whether the rows follow one another, so that the tile is one long row.
 INLINE int is_flat(Matrix m, isize rows, isize n) { return rows == 1 || m.row_step == n * m.col_step; }
 
@@ -123,11 +133,13 @@ static void transform_rows(const Tile *tile, isize n, real scale, real *data) {
     // The first pass reads x itself, and the last writes out itself, where nothing has to be converted.
     int direct_x = flat_x && whole && has_real_runs(tile->x) && !tile->before.data;
     int direct_out = flat_out && whole && has_real_runs(tile->out) && !tile->after.data && tile->order == NATURAL;
-    real *result = direct_out ? (real *)tile->out.data : data;
+    int streams = direct_out && tile->streamed;
+    real *result = direct_out && !streams ? (real *)tile->out.data : data;
 
     isize first = n <= 2 * RADIX * LANES ? n : RADIX * LANES;
     Fetch fetch = {
-        (uintptr_t)tile->x.data + rows * tile->x.row_step, (uintptr_t)tile->out.data + rows * tile->out.row_step,
+        (uintptr_t)tile->x.data + rows * tile->x.row_step,
+        streams ? (uintptr_t)data : (uintptr_t)tile->out.data + rows * tile->out.row_step,
         ceil_div(LANES * size_of(tile->x.dtype), 1 + passes_between(first, n)),
     };
     if (!direct_x) read_tile(data, n, tile->x, tile->before, flat_x ? 1 : rows, flat_x ? count : n);
@@ -139,6 +151,7 @@ static void transform_rows(const Tile *tile, isize n, real scale, real *data) {
         later_passes(result, data, count, first, n, scale, &fetch);
     }
     if (tile->order != NATURAL) write_ordered(tile, data, n);
+    else if (streams) stream((real *)tile->out.data, data, count);
     else if (!direct_out) write_tile(tile->out, tile->after, data, n, flat_out ? 1 : rows, flat_out ? count : n);
 }
 
@@ -170,11 +183,13 @@ static void rows_task(const void *context, isize first, isize last, char *scratc
         if (all->plan->n > FWHT_RUN) transform_long_row(&tile, all->plan->n, all->plan->scale, (real *)scratch);
         else transform_rows(&tile, all->plan->n, all->plan->scale, (real *)scratch);
     }
+    // Streamed stores are not ordered with the one that says the task is done.
+    if (all->plan->streamed) __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
 // Vectors lie along the transform. n is at most FWHT_TILE.
 EXPORT int KERNEL(rows)(const Transform *plan, Buffers buffers) {
-    Tiles all = {plan, buffers, max(1, FWHT_RUN / plan->n)};
+    Tiles all = {plan, buffers, max(1, (plan->streamed ? plan->streamed : FWHT_RUN) / plan->n)};
     return run_tiles(rows_task, &all, all.tile_rows * plan->n + LANES + plan->n / FWHT_RUN * PADDING);
 }
 

@@ -66,7 +66,8 @@ typedef struct {
 // out = after ⊙ scale · H · (before ⊙ x), for each row of length n.
 typedef struct {
     double scale;
-    isize rows, n, order;
+    // `streamed` is 0, or the elements of a tile whose results go to memory past the caches.
+    isize rows, n, order, streamed;
     Batch batch;
     Operand x, before, after, out;
 } Transform;

@@ -6,6 +6,8 @@
 //
 // SECOND        the base's signs, as `fragments` in backends/cuda/lower_base.py packs them
 // DOWN, ACROSS  a warp's share at a time, in squares of 16 × 16. It is at least as wide as a run
+// BASE_ALONE    if set, the last two axes hold columns and the base's points, at any strides. A block's one "run" is
+//               a stretch of the columns, and takes no butterflies
 // SIGNS         as in fwht_rows.cu, and so is PREFETCH
 #include "fwht.cuh"
 
@@ -24,6 +26,14 @@ constexpr int TERMS = sizeof(X_TYPE) == 4 ? 3 : 1;
 constexpr int STRIP = 2 * DEPTH + PADDING, PLANE = COLUMNS / 16 * STRIP;
 INLINE int half_at(int depth, int column) {
   return (column / 16 * STRIP + (column >> 1 & 1) * DEPTH + depth) * 8 + (column >> 2 & 3) * 2 + (column & 1);
+}
+
+// With BASE_ALONE a tile's `length` counts its columns, and else its elements.
+INLINE bool exists(u32 index, int length) { return BASE_ALONE ? index < TILE && index % RUN < length : index < length; }
+
+INLINE auto offset_of(const Params& p, int role, u32 index) {
+  if constexpr (BASE_ALONE) return index / RUN * p.operand[role].step[AXES - 1] + index % RUN;
+  else return index;
 }
 
 INLINE u32 ones(float16) { return 0x3c003c00; }
@@ -68,15 +78,17 @@ INLINE void load_tile(const Params& p, unsigned short* planes, const X_TYPE* x, 
   constexpr int TURNS = (TILE / UNIT + THREADS - 1) / THREADS, ROUNDS = (TURNS + 11) / 12;
   constexpr int IN_FLIGHT = (TURNS + ROUNDS - 1) / ROUNDS;
 #pragma unroll 1
-  for (u32 first = threadIdx.x * UNIT; first < length; first += IN_FLIGHT * THREADS * UNIT) {
+  for (u32 first = threadIdx.x * UNIT; first < (BASE_ALONE ? TILE : length); first += IN_FLIGHT * THREADS * UNIT) {
     Pack<X_TYPE, UNIT> given[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++)
-      given[i] = *(const Pack<X_TYPE, UNIT>*)(x + min(first + i * THREADS * UNIT, length - UNIT));
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const u32 index = first + i * THREADS * UNIT;
+      given[i] = *(const Pack<X_TYPE, UNIT>*)(x + offset_of(p, FIRST, exists(index, length) ? index : 0));
+    }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
       const u32 index = first + i * THREADS * UNIT, row = ROWS == 1 ? 0 : index / N;
-      if (index >= length) break;
+      if (!exists(index, length)) continue;
       if constexpr (SIGNS == SIGNS_BEFORE) {
         const auto signs = signs_at<SIGNS_TYPE, UNIT, N>(p, SIGNS, phase + index);
 #pragma unroll
@@ -152,15 +164,24 @@ INLINE void store_unit(const Params& p, OUT_TYPE* out, u32 index, u32 phase, flo
     if constexpr (SIGNS == SIGNS_AFTER) v[c] *= widen(signs_at<SIGNS_TYPE, UNIT, N>(p, SIGNS, phase + index).at[c]);
     if constexpr (UNIT < 4) narrow(out[index + c], v[c]);
   }
-  if constexpr (UNIT == 4) store_vectors<1>(out + index, v);
+  if constexpr (UNIT == 4) store_vectors<1>(out + offset_of(p, OUT, index), v);
 }
 
 KERNEL(THREADS, BLOCKS) {
   extern __shared__ uint4 planes[];
   const i64 start = i64(blockIdx.x) * TILE;
-  const int length = ROWS == 1 ? TILE : min(p.count - start, i64(TILE)), lane = threadIdx.x % 32;
+  int length = ROWS == 1 ? TILE : min(p.count - start, i64(TILE));
   const X_TYPE* x = (const X_TYPE*)p.data[FIRST] + p.operand[FIRST].offset + start;
   OUT_TYPE* out = (OUT_TYPE*)p.data[OUT] + p.operand[OUT].offset + start;
+  if constexpr (BASE_ALONE) {
+    i64 rest = blockIdx.x;
+    const i64 column = RUN * split(rest, (p.size[AXES - 2] - 1) / RUN + 1);
+    const Place place = locate(p, rest, AXES - 2);
+    length = min(p.size[AXES - 2] - column, i64(RUN));
+    x = (const X_TYPE*)p.data[FIRST] + place.at[FIRST] + column;
+    out = (OUT_TYPE*)p.data[OUT] + place.at[OUT] + column;
+  }
+  const int lane = threadIdx.x % 32;
   i64 periods = start;
   const u32 phase = SIGNS == OUT ? 0 : split(periods, p.depth);
 
@@ -176,13 +197,13 @@ KERNEL(THREADS, BLOCKS) {
     multiply_share(sums, (const u32*)p.data[SECOND] + band * DOWN * WORDS * 32, planes + strip * STRIP);
 #pragma unroll
     for (int line = 0; line < 2 * DOWN; line++) {
-      butterflies(sums[line]);
+      if constexpr (!BASE_ALONE) butterflies(sums[line]);
       const u32 run = 16 * DOWN * band + 8 * line + lane / 4;
 #pragma unroll
       for (int i = 0; i < 4 * ACROSS; i += UNIT) {
         const u32 column = 16 * (strip + i / 4) + lane % 4 * 4 + i % 4;
         const u32 index = column / RUN * N + run * RUN + column % RUN;
-        if (run < ORDER && index < length) store_unit(p, out, index, phase, sums[line] + i);
+        if (run < ORDER && exists(index, length)) store_unit(p, out, index, phase, sums[line] + i);
       }
     }
   }

@@ -76,3 +76,14 @@ def test_refusals(device):
             lm.fwht(x, device=device, **options)
     with pytest.raises(lm.ShapeError, match="block=128"):
         lm.fwht(np.ones(13696, np.float32), device=device)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((96, 68), 0), ((2, 176, 12), 1), ((2, 12 << 13), 1)], ids=str)
+def test_a_base_along_another_axis_and_on_long_rows(device, rng, shape, axis):
+    x, signs = integers(rng, *shape), rng.choice([-1, 1], shape[axis])
+    expected = np.moveaxis(reference(np.moveaxis(x, axis, -1) * signs), -1, axis)
+    with guarded(shape, "float32", device, gap=4) as out:
+        assert_exact(
+            lm.fwht(placed(x, "float16", device), axis, signs=signs, scale=1, out=out, out_dtype="float32"), expected
+        )
+        assert_exact(lm.ifwht(out, axis, signs=signs, norm="forward", out=out), x * shape[axis])

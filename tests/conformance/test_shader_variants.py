@@ -166,14 +166,14 @@ def test_fwht_column_edges(shader_gpu, rng, variant, bits):
 
 
 def test_fwht_of_long_rows_in_registers_and_in_pieces(shader_gpu, rng):
-    table = tuning.PORTABLE._replace(fwht_bits=14, fwht_piece=1 << 15)
-    for shape in ((2, 1 << 14), (3, 1 << 15)):
+    table = tuning.PORTABLE._replace(fwht_bits=14, fwht_piece=1 << 16)
+    for shape in ((2, 1 << 14), (3, 1 << 15), (3, 1 << 16)):
         x = integers(rng, *shape)
         with retargeted(shader_gpu, table=table):
             assert_exact(lm.fwht(x, norm="backward", device=shader_gpu), transform(x))
 
 
-@pytest.mark.parametrize(("n", "dtype"), [(48, "float32"), (1408, "float16")])
+@pytest.mark.parametrize(("n", "dtype"), [(208, "float32"), (1408, "float16")])
 def test_fwht_table_edges(shader_gpu, rng, n, dtype):
     for rows in (1, 67):
         x = integers(rng, rows, n)

@@ -122,6 +122,8 @@ def specs():
         yield Hadamard(row, row, signs_after=row.subscript(0).broadcast(row.shape), base=bases.generate(order))
     for shape, order in [((8, 4096), "sequency"), ((1, 1 << 20), "natural")]:
         yield Hadamard(dense(float32, shape), dense(float32, shape), order=order)
+    lines = dense(float32, (12, 64)).swap_last()
+    yield Hadamard(lines, lines, base=bases.generate(12))
     ragged = dense(float16, (256, 61)).swap_last()
     yield Hadamard(ragged, ragged, signs_before=ragged, order="dyadic")
     words, scales = dense(int32, (4, 8)), dense(float32, (4, 1))

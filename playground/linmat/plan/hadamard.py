@@ -223,20 +223,42 @@ def in_pieces(spec: Hadamard, elements: int) -> Iterator[Hadamard]:
         start += step
 
 
-def unfused(spec: Hadamard, scratch: Scratch) -> Iterator[Spec]:
-    """A transform with a base as two steps: a power-of-two one within each run, and a product across the runs."""
-    assert spec.base is not None and not (spec.signs_before and spec.signs_after)
-    wide = accumulator(spec.x.dtype, spec.out.dtype)
-    matrix = scratch.constant(spec.base, wide)
-    runs = map_views(spec, lambda view: view.split_last(view.shape[-1] // matrix.shape[0]))
+def mixes_columns(spec: Hadamard) -> bool:
+    """Whether it is a base alone, across columns that are contiguous in runs of four."""
+    return (
+        spec.base is not None
+        and spec.out.shape[-1] == spec.base.order
+        and not (spec.signs_before or spec.signs_after)
+        and spec.x.has_runs(-2, 4)
+        and spec.out.has_runs(-2, 4)
+    )
 
-    def across(source: View, target: View) -> Gemm:
+
+def unfused(spec: Hadamard, scratch: Scratch, fits: Callable[[Hadamard], bool] = lambda _: False) -> Iterator[Spec]:
+    """A transform with a base as two steps: a power-of-two one within each run, and the base across the runs.
+
+    The second is a product, unless it `fits` a kernel of the backend's.
+    """
+    assert spec.base is not None and not (spec.signs_before and spec.signs_after)
+    base, wide = spec.base, accumulator(spec.x.dtype, spec.out.dtype)
+    runs = map_views(spec, lambda view: view.split_last(view.shape[-1] // base.order))
+
+    def as_transform(source: View, target: View) -> Hadamard:
+        return simplify(Hadamard(source.swap_last(), target.swap_last(), base=base))
+
+    def across(source: View, target: View) -> Hadamard | Gemm:
+        if fits(as_transform(source, target)):
+            return as_transform(source, target)
+        matrix = scratch.constant(base, wide)
         if source.shape[-1] == 1:
             return products.simplify(Gemm(source.swap_last(), matrix.swap_last(), target.swap_last()))
-        return products.simplify(Gemm(matrix, source, target))
+        # Along another axis, the columns join the points of a run, which spares a batch of narrow products.
+        joined = as_transform(source, target)
+        return products.simplify(Gemm(matrix, joined.x.swap_last(), joined.out.swap_last()))
 
-    # The steps commute, and the one that can apply the signs goes on their side.
-    with scratch.borrow(wide, runs.out.shape) as middle:
+    # The steps commute, and the one that can apply the signs goes on their side. A product cannot work in place.
+    in_out = runs.out.dtype is wide and all(fits(as_transform(view, runs.out)) for view in (runs.x, runs.out))
+    with nullcontext(runs.out) if in_out else scratch.borrow_like(wide, runs.out) as middle:
         if spec.signs_after is None:
             yield simplify(Hadamard(runs.x, middle, spec.scale, runs.signs_before))
             yield across(middle, runs.out)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ...core.dtypes import NDArray, int32
+from ...core.dtypes import NDArray, accumulator, float32, int32
 from ...core.view import ceil_div
 from ...plan.bases import Encoded
+from ...plan.hadamard import in_pieces, mixes_columns, unfused
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
-from ...plan.specs import Hadamard, Scratch
+from ...plan.specs import Hadamard, Scratch, Spec
 from . import tuning
-from .kernel import Kernel, Source
+from .kernel import AXES, Kernel, Source
 from .lower_fwht import dense_operands, is_dense
 from .tuning import Mixed, Target, TensorMixed
 
@@ -22,11 +24,17 @@ _MAX_TENSOR_RUN = 128
 
 
 def fits(spec: Hadamard, target: Target) -> bool:
-    if not is_dense(spec):
-        return False
-    return _adds(spec, target) or (
-        target.capability >= 80 and _tensor_layout(spec, target).bytes <= target.shared_bytes
-    )
+    if _adds(spec, target):
+        return True
+    columns = mixes_columns(spec) and spec.out.ndim < AXES and accumulator(spec.x.dtype, spec.out.dtype) is float32
+    on_tensor_cores = target.capability >= 80 and (columns or is_dense(spec))
+    return on_tensor_cores and _tensor_layout(spec, target).bytes <= target.shared_bytes
+
+
+def in_steps(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Spec]:
+    """For what does not `fit`."""
+    for piece in in_pieces(spec, tuning.FWHT_PIECE):
+        yield from unfused(piece, scratch, lambda step: fits(step, target))
 
 
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -41,6 +49,7 @@ def _adds(spec: Hadamard, target: Target) -> bool:
         and order <= MAX_FUSED_ORDER
         and n >= 16 * order
         and 4 * n <= target.shared_bytes
+        and is_dense(spec)
         and not isinstance(target.forced, TensorMixed)
     )
 
@@ -84,9 +93,14 @@ def _tensor_layout(spec: Hadamard, target: Target) -> _Layout:
     n = spec.out.shape[-1]
     run = min(n // spec.base.order, _MAX_TENSOR_RUN)
     order, terms = n // run, 3 if spec.x.dtype.itemsize == 4 else 1
-    variant = target.forced if isinstance(target.forced, TensorMixed) else tuning.tensor_mixed(order, run)
-    padding = _MAX_TENSOR_RUN // run % 8
+    across_columns = mixes_columns(spec)
+    width = (64 if order <= 128 else 32) if across_columns else run
+    variant = target.forced if isinstance(target.forced, TensorMixed) else tuning.tensor_mixed(order, width)
+    run = variant.columns if across_columns else run
+    padding = ceil_div(_MAX_TENSOR_RUN, run) % 8
     strip_bytes = 16 * terms * (32 * ceil_div(order, 16) + padding)
+    if variant is not target.forced and 2 * (variant.columns // 16) * strip_bytes > target.shared_bytes:
+        variant = tuning.tensor_mixed(order, width, alone=True)
     if variant.columns // 16 * strip_bytes > target.shared_bytes and run <= 16:
         variant = variant._replace(across=1, columns=16)
     return _Layout(variant, order, run, padding, variant.columns // 16 * strip_bytes)
@@ -112,6 +126,10 @@ def _on_tensor_cores(spec: Hadamard, target: Target, scratch: Scratch) -> Kernel
     variant, order, run, padding, shared = _tensor_layout(spec, target)
     rows, threads = variant.columns // run, 32 * variant.warps
     defines, views, scalars = dense_operands(spec)
+    blocks, across_columns = ceil_div(spec.out.size, rows * order * run), mixes_columns(spec)
+    if across_columns:
+        views[:2] = spec.out.insert_axis(0), spec.x.insert_axis(0)
+        blocks = math.prod(spec.out.shape[:-2]) * ceil_div(spec.out.shape[-2], run)
     views[2] = scratch.constant(Encoded(spec.base, fragments, (order, variant.down)), int32)
     # As many blocks as shared memory holds, while a thread has room for its sums and 40 registers more.
     resident = min(
@@ -128,6 +146,7 @@ def _on_tensor_cores(spec: Hadamard, target: Target, scratch: Scratch) -> Kernel
         PADDING=padding,
         THREADS=threads,
         BLOCKS=max(min(resident, 1024 // threads), 1),
-        PREFETCH=variant.prefetch * target.multiprocessors,
+        BASE_ALONE=int(across_columns),
+        PREFETCH=0 if across_columns else max(variant.prefetch, resident // 2) * target.multiprocessors,
     )
-    return Kernel(variant.name, source, views, ceil_div(spec.out.size, rows * order * run), threads, scalars, 1, shared)
+    return Kernel(variant.name, source, views, blocks, threads, scalars, 1, shared)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...plan.exact import noted
-from ...plan.hadamard import unfused
 from ...plan.specs import (
     Attention,
     Dequantize,
@@ -54,7 +53,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
             return lower_base.hadamard(spec, target, scratch)
         case Hadamard() if spec.base is not None:
-            return (work for part in unfused(spec, scratch) for work in lower(part, target, scratch))
+            steps = lower_base.in_steps(spec, target, scratch)
+            return (work for part in steps for work in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
         case Require():

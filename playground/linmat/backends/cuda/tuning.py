@@ -136,7 +136,7 @@ def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
     return TensorMatvec(1, 2, 2, 16) if tensor_cores else Matvec(1, 8, 4, 2, 16)
 
 
-FWHT_PIECE = 1 << 22
+FWHT_PIECE = 5 << 20
 """Elements that stay in the L2 cache from one pass of a transform to the next."""
 FWHT_LINE_BYTES = 64
 """A tile across columns takes at least this much from each line of memory."""
@@ -156,17 +156,20 @@ def fwht_columns(bits: int, clusters: bool) -> Rows:
     return Rows(12, 4, 0, cluster_bits=min(max(bits - 13, 0), 3) * clusters)
 
 
-def tensor_mixed(order: int, run: int) -> TensorMixed:
-    """For a base of this order on runs of at most 128."""
+def tensor_mixed(order: int, run: int, alone: bool = False) -> TensorMixed:
+    """For a base of this order on runs of at most 128. A block is `alone` if a multiprocessor holds no second one."""
     steps = ceil_div(order, 16)
     # A deep base takes two strips at a time, so that its signs are unpacked half as often.
     across = max(run // 16, 1 if steps <= 8 else 2)
-    bands = ceil_div(steps, min(8 // across, 3))
-    # Small bases take several shares side by side, so that each of four warps has one.
+    # Tall shares read the strips less often, but may pad the base with more rows.
+    down = min(range(1, min(8 // across, 3) + 1), key=lambda down: ceil_div(steps, down) * (down + 0.8))
+    bands = ceil_div(steps, down)
+    # Small bases take several shares side by side, so that a block has three or four warps.
     wide = max(4 // bands, 1)
     shares = bands * wide
-    warps = 4 if shares <= 4 else ceil_div(shares, ceil_div(shares, 8))
-    return TensorMixed(ceil_div(steps, bands), across, 16 * across * wide, warps, prefetch=2)
+    return TensorMixed(
+        down, across, 16 * across * wide, ceil_div(shares, ceil_div(shares, 16 if alone else 8)), 1 if alone else 2
+    )
 
 
 def mixed(order: int, dtype: DType) -> Mixed:

@@ -11,16 +11,17 @@ import numpy as np
 
 from ...core.dtypes import NDArray, int32
 from ...core.view import View, ceil_div
-from ...plan.bases import Encoded
-from ...plan.hadamard import views_of, with_views
+from ...plan.bases import Base, Encoded
+from ...plan.hadamard import in_pieces, mixes_columns, unfused, views_of
 from ...plan.rounds import run_rounds
-from ...plan.specs import Hadamard, Scratch
+from ...plan.specs import Hadamard, Scratch, Spec
 from . import splitting
 from .kernel import Kernel
 from .target import Target
 
 _TABLE_THREADS = 256
 _MAX_SUMS = 32
+_LEAST_RUN = 4
 # Eight neighbouring threads read one entry of a table, which then lies in all the banks.
 _LEAST_LANES = 8
 # What a stage's two barriers cost, in reads of a table.
@@ -50,7 +51,7 @@ class _Table(NamedTuple):
 def fits(spec: Hadamard, target: Target) -> bool:
     n = spec.out.shape[-1]
     return (
-        spec.out.strides[-1] == 1
+        (spec.out.strides[-1] == 1 or mixes_columns(spec))
         and all(8 * n * abs(view.strides[-1]) <= target.binding_bytes for view in views_of(spec).values())
         and (_adds(spec, target) or _table(spec, target) is not None)
     )
@@ -58,33 +59,53 @@ def fits(spec: Hadamard, target: Target) -> bool:
 
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     assert spec.base is not None
-    views, table = views_of(spec), None if _adds(spec, target) else _table(spec, target)
+    run, alone = _run(spec), mixes_columns(spec)
+    if alone:
+        views = {name: view.swap_last().split_last(run) for name, view in views_of(spec).items()}
+        views = {name: view.permute([*range(view.ndim - 3), -2, -3, -1]) for name, view in views.items()}
+    else:
+        views = {name: view.split_last(run) for name, view in views_of(spec).items()}
+    table = None if _adds(spec, target) else _table(spec, target)
     codes = table and scratch.constant(Encoded(spec.base, sign_codes, table), int32)
-    for part in splitting.parts(views, splitting.leading(views), target):
-        rows = with_views(spec, part.views)
-        yield _by_tables(rows, table, codes) if table and codes else _by_additions(rows, target)
+    for part in splitting.parts(views, splitting.along(views, range(spec.out.ndim - 1)), target):
+        if table and codes:
+            yield _by_tables(part.views, spec.scale, alone, table, codes)
+        else:
+            yield _by_additions(part.views, spec.scale, alone, spec.base, target)
+
+
+def in_steps(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Spec]:
+    """For what does not `fit`."""
+    for piece in in_pieces(spec, target.tuning.fwht_piece):
+        yield from unfused(piece, scratch, lambda step: fits(step, target))
+
+
+def _run(spec: Hadamard) -> int:
+    """The points in a run, or the columns that stand in for them."""
+    assert spec.base is not None
+    if mixes_columns(spec):
+        return next(run for run in (32, 16, 8, 4) if spec.out.shape[-2] % run == 0)
+    return int(spec.out.shape[-1]) // spec.base.order
 
 
 def _adds(spec: Hadamard, target: Target) -> bool:
     assert spec.base is not None
     order = spec.base.order
-    return 2 <= order <= target.tuning.base_order and 16 <= spec.out.shape[-1] // order <= 1024
+    return 2 <= order <= target.tuning.base_order and _LEAST_RUN <= _run(spec) <= 1024
 
 
-def _by_additions(spec: Hadamard, target: Target) -> Kernel:
-    assert spec.base is not None
-    order = spec.base.order
-    threads = max(spec.out.shape[-1] // order // 4, target.tuning.base_threads)
+def _by_additions(views: dict[str, View], scale: float, alone: bool, base: Base, target: Target) -> Kernel:
+    order, threads = base.order, max(views["out"].shape[-1] // 4, target.tuning.base_threads)
     chunks = ceil_div(order, min(target.limits.workgroup_bytes, target.tuning.base_bytes) // (16 * threads))
-    constants = {"BASE": spec.base.matrix.tolist(), "THREADS": threads, "CHUNK": ceil_div(order, chunks)}
-    return _kernel("fwht_base", spec, threads, constants, {})
+    constants = {"BASE": base.matrix.tolist(), "THREADS": threads, "CHUNK": ceil_div(order, chunks)}
+    return _kernel("fwht_base", views, scale, alone, threads, constants)
 
 
 def _table(spec: Hadamard, target: Target) -> _Table | None:
     """The shape that moves the least through workgroup memory, if a row's sums fit the registers."""
     assert spec.base is not None
     order = spec.base.order
-    run = int(spec.out.shape[-1]) // order
+    run = _run(spec)
     if not 4 <= run <= 4 * _TABLE_THREADS:
         return None
     capacity = min(target.limits.workgroup_bytes, target.tuning.table_bytes) // (16 * _TABLE_THREADS)
@@ -111,22 +132,24 @@ def sign_codes(base: NDArray, *fields: int) -> NDArray:
     return codes.transpose(2, 1, 0, 3).ravel().view("<i4")
 
 
-def _by_tables(spec: Hadamard, table: _Table, codes: View) -> Kernel:
+def _by_tables(views: dict[str, View], scale: float, alone: bool, table: _Table, codes: View) -> Kernel:
     constants = {"THREADS": _TABLE_THREADS, "CHUNK": table.chunk, "EACH": table.each, "GROUP": table.group}
-    in_rank = codes.broadcast((*[1] * (spec.out.ndim - 1), *codes.shape))
-    return _kernel("fwht_table", spec, table.lanes, constants, {"codes": in_rank})
+    in_rank = codes.broadcast((*[1] * (views["out"].ndim - 1), *codes.shape))
+    return _kernel("fwht_table", {**views, "codes": in_rank}, scale, alone, table.lanes, constants)
 
 
-def _kernel(name: str, spec: Hadamard, lanes: int, constants: dict[str, Any], further: dict[str, View]) -> Kernel:
-    assert spec.base is not None
-    views = {**views_of(spec), **further}
-    order, rows = spec.base.order, math.prod(spec.out.shape[:-1])
-    run = spec.out.shape[-1] // order
-    bits = run_rounds(run.bit_length() - 1)
-    if spec.x == spec.out:
+def _kernel(
+    name: str, views: dict[str, View], scale: float, alone: bool, lanes: int, constants: dict[str, Any]
+) -> Kernel:
+    """The views' last two axes hold the runs and their points."""
+    *leading, order, run = views["out"].shape
+    rows, order = math.prod(leading), int(order)
+    bits = [0] if alone else run_rounds(run.bit_length() - 1)
+    if views["x"] == views["out"]:
         del views["x"]
     constants = {
         **constants,
+        "BASE_ALONE": alone,
         "ORDER": order,
         "RUN_BITS": run.bit_length() - 1,
         "LANES": lanes,
@@ -134,5 +157,7 @@ def _kernel(name: str, spec: Hadamard, lanes: int, constants: dict[str, Any], fu
         "SOURCE": "x" if "x" in views else "out",
     }
     vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
-    params, groups = {"rows": rows, "scale": spec.scale}, ceil_div(rows, 4 * lanes // run)
-    return Kernel(name, f"{name}.wgsl", constants, views, ["point"], vectors, params, groups, spec.out.size * order)
+    params, groups = {"rows": rows, "scale": scale}, ceil_div(rows, 4 * lanes // run)
+    return Kernel(
+        name, f"{name}.wgsl", constants, views, ["run", "point"], vectors, params, groups, rows * run * order**2
+    )

@@ -29,8 +29,11 @@ from .target import Target
 from .variants import Radix
 
 _MAX_THREAD_BITS = 8
-# Larger tiles leave room for few workgroups at a time, so they are taken only to save a pass.
-_FAST_TILE_BITS = 13
+# A pass across columns needs no workgroup memory for this many bits.
+_ONE_ROUND_BITS = 3
+
+# A pass along a strided axis takes columns with it, to read memory in runs of 64 bytes, or of 32 to save a pass.
+_COLUMN_BITS, _LEAST_COLUMN_BITS = 4, 3
 
 # Memory is read and written by eight neighbouring threads at neighbouring vec4s.
 _CONTIGUOUS_BITS = 3
@@ -48,8 +51,11 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
     views = views_of(spec)
     bits = spec.out.shape[-1].bit_length() - 1
     tile_bits = min(target.limits.workgroup_bytes.bit_length() - 1, target.tuning.fwht_bits)
-    room = tile_bits - _least_column_bits(spec, target)
-    if bits > room:
+    room = tile_bits - min(_column_bits(spec), _LEAST_COLUMN_BITS)
+    if bits == room + 1 and _can_fold(spec, target):
+        halves = map_views(spec, lambda view: view.split_last(1 << room))
+        yield _kernel(halves, target, tile_bits, folds=True)
+    elif bits > room:
         for rows in [spec] if spec.out.dtype is float32 and spec.order == "natural" else _within_scratch(spec, target):
             for piece in in_pieces(rows, target.tuning.fwht_piece):
                 for each in _passes(piece, room, scratch):
@@ -70,12 +76,23 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
                 yield from hadamard(rows, target, scratch)
 
 
+def _can_fold(spec: Hadamard, target: Target) -> bool:
+    """Whether two workgroups can each read all of a row, and do its highest butterfly as they load."""
+    return (
+        spec.order == "natural"
+        and spec.x.slot != spec.out.slot
+        and spec.signs_before is None
+        and not _column_bits(spec)
+        and all(splitting.fits(view, target) for view in views_of(spec).values())
+    )
+
+
 def _passes(spec: Hadamard, room: int, scratch: Scratch) -> Iterator[Hadamard | Elementwise]:
     bits = spec.out.shape[-1].bit_length() - 1
     if spec.order != "natural":
         return ordered_passes(spec, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
-    # Contiguous rows give the first pass all that it takes at full speed. Strided passes share their bits evenly.
-    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, _FAST_TILE_BITS)
+    # Contiguous rows give the first pass all that spares the second a round. Strided passes share their bits evenly.
+    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, bits - _ONE_ROUND_BITS)
     return two_passes(spec, 1 << first, scratch)
 
 
@@ -110,11 +127,7 @@ def _column_bits(spec: Hadamard) -> int:
     return max((cols - 1).bit_length(), 2)
 
 
-def _least_column_bits(spec: Hadamard, target: Target) -> int:
-    return min(_column_bits(spec), target.tuning.fwht_line_bits)
-
-
-def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
+def _kernel(spec: Hadamard, target: Target, max_tile_bits: int, folds: bool = False) -> Kernel:
     radix = target.forced if isinstance(target.forced, Radix) else target.tuning.radix
     active = spec.out.shape[-1].bit_length() - 1
     spec = _pairs_as_fours(spec)
@@ -126,16 +139,15 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
     ]
     # With halves, a thread has twice the elements for the same bytes in flight.
     more = "x" in wide
-    tile_bits = min(max(radix.tile_bits + more, point_bits + _least_column_bits(spec, target)), max_tile_bits)
+    tile_bits = min(max(radix.tile_bits + more, point_bits + min(wanted, _COLUMN_BITS)), max_tile_bits)
     column_bits = min(wanted, tile_bits - point_bits)
     register_bits = max(radix.register_bits + more, tile_bits - 2 - _MAX_THREAD_BITS)
     butterflies = range(column_bits, column_bits + active)
     by_vector = [bit - 2 for bit in butterflies if bit >= 2]
     reverses = spec.order != "natural" and not column_bits
     plan = rounds(by_vector, tile_bits - 2, register_bits, "x" in wide, "out" in wide, reverses)
-    parts = max(
-        (4 << tile_bits) // (1 << target.limits.workgroup_bytes.bit_length() - 1), 1 + (tile_bits > radix.whole_bits)
-    )
+    whole_bits = min(radix.whole_bits, target.limits.workgroup_bytes.bit_length() - 3)
+    parts = 1 << min(max(tile_bits - whole_bits, 0), 2)
 
     views = views_of(spec)
     # A buffer cannot be bound for reading and for writing at once.
@@ -155,6 +167,7 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int) -> Kernel:
         "IN_VECTOR": [bit for bit in butterflies if bit < 2],
         "ROUNDS": plan,
         "PARTS": parts,
+        "FOLDS": folds,
         "ORDER": spec.order,
         "STORES": [] if spec.order == "natural" else stores(plan[-1].places, column_bits, point_bits, spec.order),
         "SOURCE": "out" if in_place else "x",

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...plan.exact import noted
-from ...plan.hadamard import unfused
 from ...plan.specs import (
     Attention,
     Dequantize,
@@ -55,7 +54,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
             return lower_base.hadamard(spec, target, scratch)
         case Hadamard() if spec.base is not None:
-            return (kernel for part in unfused(spec, scratch) for kernel in lower(part, target, scratch))
+            steps = lower_base.in_steps(spec, target, scratch)
+            return (kernel for part in steps for kernel in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
         case Require():

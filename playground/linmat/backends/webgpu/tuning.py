@@ -40,8 +40,6 @@ class Tuning(NamedTuple):
     """The most workgroup memory of fwht_table.wgsl, and the vec4s of sums that it aims to give a thread."""
     fwht_bits: int = 13
     """Of the largest tile that a workgroup's registers hold."""
-    fwht_line_bits: int = 4
-    """A pass along a strided axis takes this many bits of columns with it, to read memory in runs."""
     fwht_piece: int = 1 << 40
     """Elements that stay in the cache from one pass of a transform to the next."""
     quantized_threads: int = 128
@@ -75,10 +73,9 @@ FAMILIES = {
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
-        base_order=36,
-        table_bytes=32 << 10,
+        base_order=44,
         fwht_bits=15,
-        fwht_piece=1 << 22,
+        fwht_piece=3 << 21,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.

@@ -77,7 +77,7 @@ class Radix(NamedTuple):
     tile_bits: int
     register_bits: int
     whole_bits: int = 12
-    """Larger tiles than this pass through workgroup memory in two parts, so that more of them are in flight."""
+    """Larger tiles than this pass through workgroup memory in two or four parts, so that more of them are in flight."""
 
     @property
     def name(self) -> str:
