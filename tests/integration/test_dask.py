@@ -245,3 +245,12 @@ def test_a_chain_on_the_cluster_and_a_device_that_was_asked_for(client):
     lazy = lm.ifwht(layer(lm.fwht(da.from_array(x, (10, 24)), device="cpu")), axis=0, device="cpu")
     np.testing.assert_allclose(lazy.compute(scheduler=client), lm.ifwht(lm.fwht(x) @ weight.T, axis=0), atol=1e-4)
     assert {name for devices, _ in client.run(_end_profile).values() for name in devices} == {"cpu"}
+
+
+def test_transforms_of_several_axes_and_of_integers():
+    x = np.random.default_rng(0).integers(-9, 9, (8, 3, 12))
+    lazy = lm.fwht(da.from_array(x, (4, 1, 5)), (0, -1), norm="backward", device="cpu")
+    expected = np.einsum("ai,ijk,bk->ajb", lm.hadamard(8), x, lm.hadamard(12))
+    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected)
+    with pytest.raises(lm.DTypeError, match="exactly"):
+        lm.fwht(da.from_array(np.array([2**53 + 1, 0])), norm="backward", device="cpu").compute(scheduler="sync")

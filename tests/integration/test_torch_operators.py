@@ -198,3 +198,10 @@ def test_refusals(place):
     ]:
         with pytest.raises(error, match=text):
             action()
+
+
+def test_a_transform_of_several_axes_has_its_gradient(place):
+    x = torch.arange(48.0, dtype=torch.float64, device=place).reshape(12, 4).requires_grad_()
+    left, right = (torch.tensor(lm.hadamard(n, "float64"), device=place) for n in x.shape)
+    assert lm.torch.fwht(x, (0, 1), scale=0.5).equal(left @ x @ right.T / 2)
+    assert torch.autograd.gradcheck(lambda x: lm.torch.ifwht(x, (0, 1), scale=0.5), x)
