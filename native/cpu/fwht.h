@@ -118,7 +118,8 @@ static void stream(real *to, const real *from, isize count) {
     isize i = 0, line = CACHE_LINE / REAL_BYTES;
     for (; i < count && (uintptr_t)(to + i) % CACHE_LINE; i++) to[i] = from[i];
     for (; i + line <= count; i += line)
-        UNROLL for (isize j = 0; j < line; j += LANES) __builtin_nontemporal_store(load(from + i + j), (vec *)(to + i + j));
+        UNROLL for (isize j = 0; j < line; j += LANES)
+            __builtin_nontemporal_store(load(from + i + j), (vec *)(to + i + j));
     for (; i < count; i++) to[i] = from[i];
 }
 
@@ -183,13 +184,15 @@ static void rows_task(const void *context, isize first, isize last, char *scratc
         if (all->plan->n > FWHT_RUN) transform_long_row(&tile, all->plan->n, all->plan->scale, (real *)scratch);
         else transform_rows(&tile, all->plan->n, all->plan->scale, (real *)scratch);
     }
+#ifdef __x86_64__
     // Streamed stores are not ordered with the one that says the task is done.
-    if (all->plan->streamed) __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    __builtin_ia32_sfence();
+#endif
 }
 
 // Vectors lie along the transform. n is at most FWHT_TILE.
 EXPORT int KERNEL(rows)(const Transform *plan, Buffers buffers) {
-    Tiles all = {plan, buffers, max(1, (plan->streamed ? plan->streamed : FWHT_RUN) / plan->n)};
+    Tiles all = {plan, buffers, max(1, FWHT_RUN / plan->n)};
     return run_tiles(rows_task, &all, all.tile_rows * plan->n + LANES + plan->n / FWHT_RUN * PADDING);
 }
 

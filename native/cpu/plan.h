@@ -66,7 +66,7 @@ typedef struct {
 // out = after ⊙ scale · H · (before ⊙ x), for each row of length n.
 typedef struct {
     double scale;
-    // `streamed` is 0, or the elements of a tile whose results go to memory past the caches.
+    // `streamed` says that results should go to memory past the caches.
     isize rows, n, order, streamed;
     Batch batch;
     Operand x, before, after, out;

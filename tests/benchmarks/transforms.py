@@ -30,13 +30,13 @@ def filled(dtype, device):
 
 
 def main(device="webgpu"):
-    seconds = partial(seconds_within, 0.01, wait=lambda: lm.synchronize(device))
+    seconds = partial(seconds_within, 0.025, wait=lambda: lm.synchronize(device))
     arrays = {dtype: (filled(dtype, device), lm.empty(ELEMENTS, dtype, device)) for dtype in ("float32", "float16")}
     source, target = arrays["float32"]
     copy = seconds(lambda _: target.__setitem__(..., source)) / source.nbytes
 
     def cell(n, axis, order, dtype):
-        count = ELEMENTS // n
+        count = ELEMENTS // n if axis else ELEMENTS // n // 8 * 8
         x, y = (each[: count * n].reshape((count, n) if axis else (n, count)) for each in arrays[dtype])
         y[...] = np.nan
         taken = seconds(lambda _: lm.fwht(x, axis, order=order, out=y))

@@ -273,3 +273,12 @@ def test_what_the_kernels_cannot_take_goes_to_numpy(cpu, rng):
     x = x[many_axes]
     for y, expected in zip(results, (x @ x, transform(x), transform(x[(0,) * 8])), strict=True):
         assert_exact(y, expected)
+
+
+@pytest.mark.parametrize("lead", [0, 5])
+def test_fwht_written_past_the_cache(cpu, rng, monkeypatch, lead):
+    monkeypatch.setattr("linmat.backends.cpu.lower._STREAMED_BYTES", 0)
+    for shape in ((2, 8), (35, 256)):
+        x = integers(rng, *shape)
+        with guarded(shape, "float32", cpu, lead=lead) as out:
+            assert_exact(lm.fwht(x, scale=0.25, out=out), transform(x) / 4)

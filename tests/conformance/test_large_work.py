@@ -159,7 +159,7 @@ CASES = {
     "fwht, in two parts": (partial(in_place, 19, 4096), {"forced": Radix(11, 3, 11)}),
     "fwht_base": (partial(in_place, 400, 192), {}),
     "fwht, in sequency order": (sequency, {}),
-    "fwht_table": (partial(in_place, 700, 176), {}),
+    "fwht_table": (partial(in_place, 2000, 144), {}),
     "elementwise": (add, {}),
     "gather": (take, {}),
     "gather, scattering": (scatter, {}),

@@ -209,7 +209,9 @@ def in_pieces(spec: Hadamard, elements: int) -> Iterator[Hadamard]:
     n, length = out.shape[-1], out.shape[0]
     # Neighbouring columns share cache lines, and stay together.
     unit = 1 if abs(out.strides[-1]) < abs(out.strides[-2]) else _COLUMNS_TOGETHER
-    if out.size <= 2 * elements or n * unit > elements:
+    # Whole, an odd number of columns joins the points of a run to make aligned lines for the base.
+    ragged = spec.base is not None and unit > 1 and not out.has_runs(-2, 4)
+    if out.size <= 2 * elements or n * unit > elements or ragged:
         yield spec
         return
     step = max(elements // (out.size // length), 1)

@@ -101,10 +101,7 @@ def rounding(spec: Quantize) -> bytes:
     return pack([*_integers(*spec.x.shape, spec.group, spec.largest), *operands])
 
 
-STREAM = [0]
-
-
-def transform(spec: Hadamard) -> bytes:
+def transform(spec: Hadamard, streamed: bool) -> bytes:
     operands = _operands([spec.x, spec.signs_before, spec.signs_after, spec.out])
-    sizes = _integers(*spec.x.shape[-2:], _ORDERS.index(spec.order), STREAM[0])
+    sizes = _integers(*spec.x.shape[-2:], _ORDERS.index(spec.order), int(streamed))
     return pack([*_doubles(spec.scale), *sizes, *_batch(spec.x.shape), *operands])

@@ -33,6 +33,8 @@ _PACKED_BYTES = 16 << 10
 _CACHED_BYTES = 16 << 20
 
 _FIRST_ORDERED = 128
+# A transform's results this large would not stay in the cache, and are written past it.
+_STREAMED_BYTES = 32 << 20
 
 _HAS_BLAS = sys.platform != "emscripten"
 # The least M, N and K that go to NumPy's BLAS. Only the AVX2 kernels have been measured to keep up with it.
@@ -197,7 +199,9 @@ def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) ->
     # A tile of columns should take several cache lines from each row.
     longest = sizes.fwht_tile // (256 // wide.itemsize) if across else sizes.fwht_tile
     if n <= longest:
-        return [_launch(target.kernels, "columns" if across and n > 1 else "rows", wide, abi.transform(spec))]
+        can_stream = target.kernels.name in ("avx2", "avx512") and spec.x != spec.out
+        plan = abi.transform(spec, streamed=can_stream and spec.out.nbytes >= _STREAMED_BYTES)
+        return [_launch(target.kernels, "columns" if across and n > 1 else "rows", wide, plan)]
     if spec.order != "natural":
         # Short first rows come several to a tile, which then writes whole cache lines of the transposed matrix.
         parts = hadamard.ordered_passes(spec, min(longest, n // _FIRST_ORDERED), scratch, transposes=True)

@@ -19,9 +19,10 @@ from . import splitting
 from .kernel import Kernel
 from .target import Target
 
-_TABLE_THREADS = 256
-_MAX_SUMS = 32
-_LEAST_RUN = 4
+# Larger tables save reads, and lose more by leaving room for fewer workgroups.
+_TABLE_BYTES = 16 << 10
+# Rows are put side by side only while a thread has no more vec4s of sums than this.
+_FEW_SUMS = 12
 # Eight neighbouring threads read one entry of a table, which then lies in all the banks.
 _LEAST_LANES = 8
 # What a stage's two barriers cost, in reads of a table.
@@ -31,6 +32,7 @@ _BARRIER_COST = 6
 class _Table(NamedTuple):
     """fwht_table.wgsl explains the fields."""
 
+    threads: int
     lanes: int
     each: int
     group: int
@@ -38,7 +40,7 @@ class _Table(NamedTuple):
 
     @property
     def slices(self) -> int:
-        return _TABLE_THREADS // self.lanes
+        return self.threads // self.lanes
 
     @property
     def together(self) -> int:
@@ -91,7 +93,7 @@ def _run(spec: Hadamard) -> int:
 def _adds(spec: Hadamard, target: Target) -> bool:
     assert spec.base is not None
     order = spec.base.order
-    return 2 <= order <= target.tuning.base_order and _LEAST_RUN <= _run(spec) <= 1024
+    return 2 <= order <= target.tuning.base_order and 4 <= _run(spec) <= 1024
 
 
 def _by_additions(views: dict[str, View], scale: float, alone: bool, base: Base, target: Target) -> Kernel:
@@ -102,19 +104,18 @@ def _by_additions(views: dict[str, View], scale: float, alone: bool, base: Base,
 
 
 def _table(spec: Hadamard, target: Target) -> _Table | None:
-    """The shape that moves the least through workgroup memory, if a row's sums fit the registers."""
     assert spec.base is not None
-    order = spec.base.order
-    run = _run(spec)
-    if not 4 <= run <= 4 * _TABLE_THREADS:
-        return None
-    capacity = min(target.limits.workgroup_bytes, target.tuning.table_bytes) // (16 * _TABLE_THREADS)
-    tables = []
-    for lanes in (1 << bits for bits in range(9) if 4 << bits >= run):
-        each = ceil_div(order * lanes, _TABLE_THREADS)
-        most = _MAX_SUMS if lanes <= max(run // 4, _LEAST_LANES) else target.tuning.table_sums
-        for group in range(2, 9) if each <= most else ():
-            tables.append(_Table(lanes, each, group, 1 << min(group, capacity.bit_length() - 1)))
+    shapes = (_best_table(spec.base.order, _run(spec), *shape) for shape in target.tuning.table_shapes)
+    return next(filter(None, shapes), None)
+
+
+def _best_table(order: int, run: int, threads: int, most_sums: int) -> _Table | None:
+    """The one that moves the least through workgroup memory, if a row's sums fit the registers."""
+    chunk, tables = _TABLE_BYTES // (16 * threads), []
+    for lanes in (1 << bits for bits in range(threads.bit_length()) if 4 <= run <= 4 << bits):
+        each = ceil_div(order * lanes, threads)
+        if each <= (most_sums if lanes <= max(run // 4, _LEAST_LANES) else _FEW_SUMS):
+            tables += [_Table(threads, lanes, each, group, min(1 << group, chunk)) for group in range(2, 9)]
 
     def cost(table: _Table) -> float:
         reads = table.together * table.each * max(_LEAST_LANES // table.lanes, 1)
@@ -133,7 +134,7 @@ def sign_codes(base: NDArray, *fields: int) -> NDArray:
 
 
 def _by_tables(views: dict[str, View], scale: float, alone: bool, table: _Table, codes: View) -> Kernel:
-    constants = {"THREADS": _TABLE_THREADS, "CHUNK": table.chunk, "EACH": table.each, "GROUP": table.group}
+    constants = {"THREADS": table.threads, "CHUNK": table.chunk, "EACH": table.each, "GROUP": table.group}
     in_rank = codes.broadcast((*[1] * (views["out"].ndim - 1), *codes.shape))
     return _kernel("fwht_table", {**views, "codes": in_rank}, scale, alone, table.lanes, constants)
 

@@ -137,16 +137,15 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int, folds: bool = Fa
     wide = [
         name for name, view in halves.items() if view.dtype.itemsize == 2 and view.has_runs(-2 if wanted else -1, 8)
     ]
-    # With halves, a thread has twice the elements for the same bytes in flight.
-    more = "x" in wide
-    tile_bits = min(max(radix.tile_bits + more, point_bits + min(wanted, _COLUMN_BITS)), max_tile_bits)
+    tile_bits = min(max(radix.tile_bits, point_bits + min(wanted, _COLUMN_BITS)), max_tile_bits)
     column_bits = min(wanted, tile_bits - point_bits)
-    register_bits = max(radix.register_bits + more, tile_bits - 2 - _MAX_THREAD_BITS)
+    register_bits = max(radix.register_bits, tile_bits - 2 - _MAX_THREAD_BITS)
     butterflies = range(column_bits, column_bits + active)
     by_vector = [bit - 2 for bit in butterflies if bit >= 2]
     reverses = spec.order != "natural" and not column_bits
     plan = rounds(by_vector, tile_bits - 2, register_bits, "x" in wide, "out" in wide, reverses)
-    whole_bits = min(radix.whole_bits, target.limits.workgroup_bytes.bit_length() - 3)
+    # Halves need more workgroups in flight for the same bytes, so each takes less workgroup memory.
+    whole_bits = min(radix.whole_bits - 2 * ("x" in wide), target.limits.workgroup_bytes.bit_length() - 3)
     parts = 1 << min(max(tile_bits - whole_bits, 0), 2)
 
     views = views_of(spec)

@@ -35,9 +35,8 @@ class Tuning(NamedTuple):
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
     base_order: int = 32
     """The largest that its registers hold."""
-    table_bytes: int = 16 << 10
-    table_sums: int = 12
-    """The most workgroup memory of fwht_table.wgsl, and the vec4s of sums that it aims to give a thread."""
+    table_shapes: tuple[tuple[int, int], ...] = ((256, 32),)
+    """For fwht_table.wgsl: the threads, and the most vec4s of sums that each may hold. The first that fits is taken."""
     fwht_bits: int = 13
     """Of the largest tile that a workgroup's registers hold."""
     fwht_piece: int = 1 << 40
@@ -73,7 +72,8 @@ FAMILIES = {
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
-        base_order=44,
+        base_order=52,
+        table_shapes=((128, 44), (256, 32)),
         fwht_bits=15,
         fwht_piece=3 << 21,
         submit_work=1 << 38,
