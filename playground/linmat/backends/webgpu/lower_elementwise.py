@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.specs import Elementwise, Scratch
+from ...plan.transposes import as_transpose
 from . import expressions, splitting
 from .kernel import Kernel
+from .lower_transpose import transpose
 from .target import Target
 
 MAX_BINDINGS = 8
@@ -22,6 +24,9 @@ _LONG_ROW = 1 << 16
 
 
 def elementwise(spec: Elementwise, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    if tiled := as_transpose(spec):
+        yield from transpose(tiled, target)
+        return
     for stage in in_stages(spec, MAX_BINDINGS, scratch):
         constants, views, numbers = expressions.of_formula(stage.formula, stage.inputs, stage.outs)
         for part in splitting.parts(views, splitting.along(views, range(views["out"].ndim)), target):
