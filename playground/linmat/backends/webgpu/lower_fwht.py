@@ -29,8 +29,10 @@ from .target import Target
 from .variants import Radix
 
 _MAX_THREAD_BITS = 8
-# A pass across columns needs no workgroup memory for this many bits.
-_ONE_ROUND_BITS = 3
+# A pass across columns is quickest with this many bits of points, and as many of columns.
+_SQUARE_BITS = 6
+# No first pass over contiguous rows gains by being shorter than this.
+_LEAST_FIRST_BITS = 13
 
 # A pass along a strided axis takes columns with it, to read memory in runs of 64 bytes, or of 32 to save a pass.
 _COLUMN_BITS, _LEAST_COLUMN_BITS = 4, 3
@@ -91,8 +93,9 @@ def _passes(spec: Hadamard, room: int, scratch: Scratch) -> Iterator[Hadamard | 
     bits = spec.out.shape[-1].bit_length() - 1
     if spec.order != "natural":
         return ordered_passes(spec, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
-    # Contiguous rows give the first pass all that spares the second a round. Strided passes share their bits evenly.
-    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, bits - _ONE_ROUND_BITS)
+    along = max(bits - _SQUARE_BITS, _LEAST_FIRST_BITS)
+    # Strided passes share their bits evenly.
+    first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, along)
     return two_passes(spec, 1 << first, scratch)
 
 
@@ -137,7 +140,8 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int, folds: bool = Fa
     wide = [
         name for name, view in halves.items() if view.dtype.itemsize == 2 and view.has_runs(-2 if wanted else -1, 8)
     ]
-    tile_bits = min(max(radix.tile_bits, point_bits + min(wanted, _COLUMN_BITS)), max_tile_bits)
+    line_bits = min(wanted, max(2 * _SQUARE_BITS - point_bits, _COLUMN_BITS), _SQUARE_BITS)
+    tile_bits = min(max(radix.tile_bits, point_bits + line_bits), max_tile_bits)
     column_bits = min(wanted, tile_bits - point_bits)
     register_bits = max(radix.register_bits, tile_bits - 2 - _MAX_THREAD_BITS)
     butterflies = range(column_bits, column_bits + active)
