@@ -10,11 +10,12 @@ from pathlib import Path
 
 from jupyterlite_pyodide_kernel.constants import PYODIDE_LOCK, PYODIDE_VERSION
 
-from . import CACHE, LITE
+from . import CACHE, LITE, archives
 from .commands import run
 
 RUNTIME_FILES = ("pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm", "python_stdlib.zip", PYODIDE_LOCK)
 PINS = LITE / "wheels.txt"
+MARKUPSAFE = "3.0.4"
 
 
 def runtime() -> Path:
@@ -55,7 +56,18 @@ def wheels() -> list[Path]:
         )
 
     pins = hashlib.sha256(PINS.read_bytes()).hexdigest()[:12]
-    return sorted(cached(f"wheels-{PYODIDE_VERSION}-{pins}", fetch).glob("*.whl"))
+    folders = cached(f"wheels-{PYODIDE_VERSION}-{pins}", fetch), cached(f"markupsafe-{MARKUPSAFE}", _fetch_markupsafe)
+    return [wheel for folder in folders for wheel in sorted(folder.glob("*.whl"))]
+
+
+def _fetch_markupsafe(folder: Path) -> None:
+    """This machine's wheel without its compiled module, for which MarkupSafe has a stand-in in Python."""
+    wanted = f"markupsafe=={MARKUPSAFE}"
+    run(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", wanted, cwd=folder)
+    (wheel,) = folder.iterdir()
+    files = {name: data for name, data in archives.read(wheel).items() if "_speedups" not in name}
+    wheel.unlink()
+    archives.write(folder / f"markupsafe-{MARKUPSAFE}-py3-none-any.whl", files)
 
 
 def cached(name: str, fetch: Callable[[Path], None]) -> Path:

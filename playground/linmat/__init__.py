@@ -49,6 +49,7 @@ from .ops.rows import layer_norm, rms_norm, softmax
 if TYPE_CHECKING:
     from . import bench as bench
     from . import display as display
+    from . import models as models
     from . import torch as torch
     from .engine.capture import capture
     from .engine.saving import save_safetensors
@@ -72,7 +73,7 @@ wiring.connect()
 released.keep_importable()
 
 # Imported on first use, which keeps `import linmat` quick.
-_SUBMODULES = ("bench", "display", "layers", "torch")
+_SUBMODULES = ("bench", "display", "layers", "models", "torch")
 _MODULE_OF = {
     "Calibration": ".rounding.calibration",
     "DynamicExecutor": ".layers.dynamic",
@@ -106,7 +107,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attr
 
     def __dir__() -> list[str]:
         # Not torch: tools that look at every attribute would import PyTorch, or fail without it.
-        return sorted({*globals(), *__all__, "bench", "display"})
+        return sorted({*globals(), *__all__, "bench", "display", "models"})
 
 
 __all__ = [

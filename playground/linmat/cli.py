@@ -7,6 +7,8 @@ import json
 import platform
 import sys
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +49,24 @@ def bench(device: str | None, as_json: bool, quiet: bool) -> int:
     return 0
 
 
+def _model_command(name: str, **arguments: Any) -> int:
+    from .models import commands
+
+    getattr(commands, name)(**arguments)
+    return 0
+
+
+def _model_parser(commands: Any, name: str, summary: str, bits: int | None) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary)
+    parser.add_argument("source", metavar="model", help="a folder, a .gguf file, a saved model, or a name on the Hub")
+    parser.add_argument("--bits", type=int, default=bits, help=f"2 to 6, or 8 (default: {bits or 'as stored'})")
+    parser.add_argument("--calibration", metavar="FILE", help="text like the model's later input, to round it better")
+    parser.add_argument("--device", help="a name that `linmat info` lists (default: the default device)")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(run=partial(_model_command, name))
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="linmat")
     parser.add_argument("--version", action="version", version=f"linmat {VERSION}")
@@ -58,6 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of a table")
     timing.add_argument("--quiet", action="store_true", help="show no progress")
     timing.set_defaults(run=bench)
+
+    talking = _model_parser(commands, "chat", "talk to a language model, a line at a time", None)
+    talking.add_argument("--system", help="a system message to begin with")
+    talking.add_argument("--max-new-tokens", type=int, default=512, help="in one answer (default: %(default)s)")
+    talking.add_argument("--temperature", type=float, default=0.0, help="above 0, tokens are drawn at random")
+    talking.add_argument("--top-k", type=int, help="draw only from this many of the likeliest tokens")
+    talking.add_argument("--top-p", type=float, help="draw only from the likeliest that hold this probability")
+    talking.add_argument("--seed", type=int, help="makes the draws repeat")
+
+    packing = _model_parser(commands, "quantize", "pack a language model into one file", 4)
+    packing.add_argument("out", help="the file to write")
+    packing.add_argument("--report", metavar="FILE", help="other text, on which to compare with the float model")
     return parser
 
 
@@ -72,4 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return 0
+    except OSError as error:
+        print(f"linmat: {error}", file=sys.stderr)
+        return 1
     return status

@@ -41,5 +41,9 @@ class OutOfMemoryError(LinmatError, MemoryError):
     """An array does not fit in the device's memory, or in one of its buffers."""
 
 
+class DownloadError(LinmatError, OSError):
+    """A model's file could not be fetched."""
+
+
 class FormatError(LinmatError, ValueError):
     """A file or a saved state is damaged, or is of a kind that linmat does not read."""

@@ -20,11 +20,11 @@ from ..core.formats import BlockFormat
 from ..core.packing import Packed
 from ..engine import memory
 from ..engine.array import Array
-from ..engine.device import Device, DeviceLike, best, chosen
+from ..engine.device import Device, DeviceLike, best, chosen, resolve
 from ..layers import codes as checks
 from ..layers.quantized import QuantizedLinear
 from .gguf_blocks import TYPES
-from .gguf_header import Entry, read_header
+from .gguf_header import Entry, Header, read_header
 
 
 class Tensors(dict[str, Any]):
@@ -44,23 +44,63 @@ def load_gguf(
     """
     place = chosen(device) or best()
     tensors = Tensors()
+    tensors.metadata, entries = header_of(path)
+    wanted = list(entries) if names is None else [names] if isinstance(names, str) else list(names)
+    require_known(path, entries, wanted, ", or skip the tensor with names=")
     with open(path, "rb") as file:
-        try:
-            tensors.metadata, entries = read_header(file)
-        except FormatError as error:
-            raise FormatError(f"{os.fspath(path)} is not a usable GGUF file: {error}") from None
-        wanted = list(entries) if names is None else [names] if isinstance(names, str) else list(names)
-        for name in wanted:
-            if name not in entries:
-                raise ArgumentError(f"{os.fspath(path)} has no tensor {name!r}; it starts with {list(entries)[:5]}.")
-            if entries[name].type not in TYPES:
-                raise FormatError(
-                    f"tensor {name!r} has type {entries[name].type}, and linmat reads {', '.join(TYPES)}. "
-                    "Use a file of those types, or skip the tensor with names=."
-                )
         for name in wanted:
             tensors[name] = _tensor(file, name, entries[name], device, place)
     return tensors
+
+
+def header_of(path: str | os.PathLike[str]) -> Header:
+    with open(path, "rb") as file:
+        try:
+            return read_header(file)
+        except FormatError as error:
+            raise FormatError(f"{os.fspath(path)} is not a usable GGUF file: {error}") from None
+
+
+def require_known(path: str | os.PathLike[str], entries: dict[str, Entry], names: list[str], advice: str = "") -> None:
+    for name in names:
+        if name not in entries:
+            raise ArgumentError(f"{os.fspath(path)} has no tensor {name!r}; it starts with {list(entries)[:5]}.")
+        if entries[name].type not in TYPES:
+            raise FormatError(
+                f"tensor {name!r} has type {entries[name].type}, and linmat reads {', '.join(TYPES)}. "
+                f"Use a file of those types{advice}."
+            )
+
+
+def load_floats(path: str | os.PathLike[str], name: str, entry: Entry) -> Array:
+    """One tensor on the CPU, dequantised if need be."""
+    cpu = resolve("cpu")
+    with open(path, "rb") as file:
+        tensor = _tensor(file, name, entry, cpu, cpu)
+    return tensor if isinstance(tensor, Array) else memory.loaded(tensor.dequantize(), float32, cpu, None)
+
+
+def load_stacked(
+    path: str | os.PathLike[str], entries: dict[str, Entry], bias: NDArray | None, device: Device
+) -> QuantizedLinear:
+    """One layer of the rows of several matrices, which have the same quantised type and the same width."""
+    name, first = " + ".join(entries), next(iter(entries.values()))
+    stacked = first._replace(shape=(sum(entry.shape[0] for entry in entries.values()), first.shape[1]))
+    held_as = TYPES[first.type].held_as
+    assert isinstance(held_as, BlockFormat)
+    memory.require_room(device, stacked.nbytes)
+    blocks, origins = io.BytesIO(), []
+    with open(path, "rb") as file:
+        kept = None if device.backend.host_memory else excerpts.keep_open(file)
+        for each, entry in entries.items():
+            file.seek(entry.start)
+            data = _read(file, each, (entry.nbytes,), np.uint8)
+            blocks.write(data.data)
+            origins += [] if kept is None else [Excerpt.of(kept, entry.start, data)]
+    format, packed, _ = _converted(blocks, 0, name, stacked, held_as)
+    contents = checks.completed(checks.describe(stacked.shape, format, None, None, None), packed, bias, None)
+    reload = partial(_reloaded, origins, name, stacked, format) if origins else None
+    return QuantizedLinear._on(device)._holding(contents, reload)
 
 
 def _tensor(file: Any, name: str, entry: Entry, device: DeviceLike, place: Device) -> Array | QuantizedLinear:
@@ -84,12 +124,16 @@ def _tensor(file: Any, name: str, entry: Entry, device: DeviceLike, place: Devic
     if kept is None:
         return QuantizedLinear._on(device)._holding(contents)
     origin = Excerpt(kept, entry.start, entry.nbytes, checksum)
-    return QuantizedLinear._on(device)._holding(contents, partial(_reloaded, origin, name, entry, format))
+    return QuantizedLinear._on(device)._holding(contents, partial(_reloaded, [origin], name, entry, format))
 
 
-def _reloaded(origin: Excerpt, name: str, entry: Entry, format: BlockFormat) -> Packed | None:
-    data = origin.read()
-    return None if data is None else _converted(io.BytesIO(data.data), 0, name, entry, format).packed
+def _reloaded(origins: list[Excerpt], name: str, entry: Entry, format: BlockFormat) -> Packed | None:
+    blocks = io.BytesIO()
+    for origin in origins:
+        if (data := origin.read()) is None:
+            return None
+        blocks.write(data.data)
+    return _converted(blocks, 0, name, entry, format).packed
 
 
 def _read(file: Any, name: str, shape: tuple[int, ...], dtype: Any) -> NDArray:

@@ -50,10 +50,7 @@ def load_safetensors(
     asked = chosen(device)
     place = asked or best()
     with open(path, "rb") as file:
-        try:
-            entries = _read_header(file)
-        except FormatError as error:
-            raise FormatError(f"{os.fspath(path)} is not a usable safetensors file: {error}") from None
+        entries = _entries_of(file, path)
         start = file.tell()
         if isinstance(names, str):
             names = [names]
@@ -67,6 +64,19 @@ def load_safetensors(
             if asked and code in FLOATS:
                 asked._require(FLOATS[code], f"load_safetensors: tensor {name!r}")
         return {name: _load(file, start, name, entries[name], place) for name in wanted}
+
+
+def tensor_shapes(path: str | os.PathLike[str]) -> dict[str, tuple[int, ...]]:
+    """By name, from the header alone."""
+    with open(path, "rb") as file:
+        return {name: entry.shape for name, entry in _entries_of(file, path).items()}
+
+
+def _entries_of(file: BinaryIO, path: str | os.PathLike[str]) -> dict[str, _Entry]:
+    try:
+        return _read_header(file)
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(path)} is not a usable safetensors file: {error}") from None
 
 
 def _load(file: BinaryIO, data_start: int, name: str, entry: _Entry, place: Device) -> Any:
