@@ -15,6 +15,8 @@ from . import LITE
 from .commands import BuildError
 
 SOURCES = LITE / "web"
+FEATURED = "08-language-model.ipynb"
+"""The landing page links to it before all others."""
 # Where each of JupyterLite's pages starts its application.
 _START = re.compile(r"await import\(\s*'((?:\.\./)+)config-utils\.js")
 
@@ -28,6 +30,7 @@ def landing_page(notebooks: list[Path]) -> str:
     templates = Environment(loader=FileSystemLoader(SOURCES), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("index.html").render(
         notebooks=[_entry(notebook) for notebook in notebooks],
+        featured=next((_entry(notebook) for notebook in notebooks if notebook.name == FEATURED), None),
         hadamard_sign=lambda row, column: (-1) ** (row & column).bit_count(),
     )
 

@@ -117,5 +117,5 @@ def relative_error(actual, expected):
 
 def finished(stream):
     """The ids of a whole answer."""
-    assert "".join(stream) == stream.text
+    assert stream.text + "".join(stream) == stream.text
     return stream.ids

@@ -80,6 +80,7 @@ def test_links_to_every_notebook_and_works_on_a_phone(chromium, site):
         links = page.locator("#notebooks a")
         addresses = links.evaluate_all("links => links.map((link) => link.href)")
         assert addresses == [notebook_url(site, notebook.name) for notebook in notebooks]
+        assert page.locator("a").first.evaluate("link => link.href") == notebook_url(site, pages.FEATURED)
         title = links.last.locator("h3").inner_text()
         links.last.tap()
         assert tab.wait_for_notebook() == notebooks[-1].name

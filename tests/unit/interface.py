@@ -100,7 +100,7 @@ def of_command():
 def current():
     """All but linmat.torch, as {name: the rest of its line}."""
     found = of_module("lm", lm) | of_results() | of_command()
-    for name in ("bench", "display"):
+    for name in ("bench", "display", "models"):
         if hasattr(lm, name):
             found |= of_module(f"lm.{name}", getattr(lm, name))
     return found

@@ -5,7 +5,7 @@ Visitors keep notebooks in their browsers, so a name that a notebook has used mu
 
 from pathlib import Path
 
-from .charts import bars, grid, lines
+from .charts import bars, grid, lines, points
 from .devices import label, seconds, sized, start
 from .images import pictures
 from .samples import activations, landscape, signal
@@ -18,6 +18,7 @@ __all__ = [
     "landscape",
     "lines",
     "pictures",
+    "points",
     "seconds",
     "signal",
     "sized",

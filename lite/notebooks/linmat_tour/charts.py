@@ -65,6 +65,18 @@ def lines(
     return _chart(title, rows, legend=True, width=600, height=190, mark=mark, encoding=encoding)
 
 
+def points(title: str, values: Mapping[str, tuple[float, float]], *, x: str, y: str) -> Chart:
+    """One named point for each of `values`."""
+    rows = [{"name": name, "x": float(across), "y": float(up)} for name, (across, up) in values.items()]
+    encoding = {
+        axis: {"field": axis, "type": "quantitative", "title": label, "scale": {"padding": 24}}
+        for axis, label in {"x": x, "y": y}.items()
+    }
+    dots = {"mark": {"type": "point", "filled": True, "size": 90, "color": rgba(BLUE, 1)}}
+    names = {"mark": {"type": "text", "dy": -12}, "encoding": {"text": {"field": "name"}}}
+    return _chart(title, rows, height=240, encoding=encoding, layer=[dots, names])
+
+
 def bars(title: str, values: Mapping[str, float] | Mapping[str, Mapping[str, float]], *, unit: str) -> Chart:
     """One bar for each of `values`, or one group of bars for each where they are dictionaries."""
     rows: list[dict[str, Any]] = [

@@ -27,6 +27,7 @@ from .parts import Matrix
 from .text import Text
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CHECKED_AT_ONCE = 1 << 20
 
 
 class Checkpoint(ABC):
@@ -41,8 +42,15 @@ class Checkpoint(ABC):
     is_packed = False
 
     @abstractmethod
+    def _read(self, name: str) -> Array:
+        """A tensor as floats on the CPU."""
+
     def _floats(self, name: str) -> Array:
-        """On the CPU."""
+        tensor = self._read(name)
+        # One NaN would reach every score, and the answer would be nonsense with no sign of why.
+        if not _is_finite(tensor):
+            raise FormatError(f"tensor {name!r} in {self.path} is damaged: it holds NaN or an infinity.")
+        return tensor
 
     def _stems(self, part: str, block: int | None) -> list[str]:
         return self.NAMES[part].format(block).split()
@@ -102,6 +110,12 @@ class Checkpoint(ABC):
                 f"{self.path} has the tensor {unused[0]!r}, which a {config.family} model of its configuration does "
                 "not use. Its results would be wrong without it."
             )
+
+
+def _is_finite(tensor: Array) -> bool:
+    """Some rows at a time, so that a half type is never widened whole."""
+    rows = max(_CHECKED_AT_ONCE * len(tensor) // tensor.size, 1)
+    return all(np.isfinite(tensor[start : start + rows].numpy()).all() for start in range(0, len(tensor), rows))
 
 
 def float_layer(weight: Array, bias: NDArray | None, device: Device) -> Linear:
@@ -166,7 +180,7 @@ class Folder(Checkpoint):
     def _head_is_embedding(self) -> bool:
         return np.array_equal(self.weight("head")._host_bits(), self.weight("embedding")._host_bits())
 
-    def _floats(self, name: str) -> Array:
+    def _read(self, name: str) -> Array:
         tensor = load_safetensors(self._files[name], device="cpu", names=[name])[name]
         if not isinstance(tensor, Array):
             raise FormatError(f"tensor {name!r} in {self._files[name]} is {tensor.dtype}, but must be floats.")
@@ -209,7 +223,7 @@ class GGUF(Checkpoint):
     def _is_packed(self, name: str) -> bool:
         return not isinstance(TYPES[self._entries[name].type].held_as, DType)
 
-    def _floats(self, name: str) -> Array:
+    def _read(self, name: str) -> Array:
         return gguf.load_floats(self.path, name, self._entries[name])
 
     def layers(self, part: str, block: int | None, device: Device) -> list[Matrix]:
