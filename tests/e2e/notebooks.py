@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from lite import NOTEBOOKS
+from lite.pages import FEATURED
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from . import browser, servers
 
-NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
+NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb") if path.name != FEATURED)
+"""The language model's notebook has tests of its own."""
 RELEASED = Path(__file__).parent / "fixtures"
 """Holds the notebooks of version 0.1.0, as visitors have them in their browsers."""
 MODEL_FILES = ("model.safetensors", "config.json", "vocab.txt")

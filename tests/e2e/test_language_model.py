@@ -19,7 +19,7 @@ WEIGHTS = "model.safetensors"
 
 @contextlib.contextmanager
 def breaking_hub(folders):
-    """Serves each folder under an endpoint of its name. It hangs up halfway through weights, unless asked for a range."""
+    """Serves each folder under its name. It hangs up halfway through the real weights, unless asked for a range."""
     asked = []
 
     class Handler(servers.QuietHandler):

@@ -206,8 +206,8 @@ def from_saved(fields: Any) -> Config:
     for key in ("vocabulary", "width", "mlp_width", "heads", "kv_heads", "head_width", "context"):
         values.size(key)
     values.size("blocks", most=_MOST_BLOCKS)
-    config = Config(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
-    return _consistent(config)
+    frozen: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+    return _consistent(Config(**frozen))
 
 
 def _consistent(config: Config) -> Config:

@@ -43,6 +43,8 @@ class Batch:
         self.normed = empty((tokens, config.width), "float32", device)
         self.qkv = empty((tokens, config.heads + 2 * config.kv_heads, config.head_width), "float32", device)
         self.gathered = empty((tokens, config.heads, config.head_width), "float32", device)
+        self.midway = empty((tokens, config.width), "float32", device)
+        """The rows between a block's two halves. Writing a product over its own residual would cost a copy."""
         self.gate_up = empty((tokens, 2 * config.mlp_width), "float32", device)
 
 
@@ -59,10 +61,10 @@ class Block(NamedTuple):
 
     def __call__(self, x: Array, cache: Array, batch: Batch) -> None:
         """Updates `x`, which is [tokens, width], and adds the tokens' keys and values to `cache`."""
-        self.attend(x, cache, batch)
-        self.feed_forward(x, batch)
+        self.attend(x, cache, batch, out=batch.midway)
+        self.feed_forward(batch.midway, batch, out=x)
 
-    def attend(self, x: Array, cache: Array, batch: Batch) -> None:
+    def attend(self, x: Array, cache: Array, batch: Batch, out: Array) -> None:
         config, qkv, tokens = batch.config, batch.qkv, len(x)
         self.qkv(self.attention_norm(x, out=batch.normed), out=qkv.reshape(tokens, -1))
         if self.query_norm and self.key_norm:
@@ -78,12 +80,12 @@ class Block(NamedTuple):
             interleaved=config.interleaved,
         )
         attention(queries, cache[0], cache[1], causal=True, length=batch.length, out=batch.gathered.transpose(1, 0, 2))
-        self.output(batch.gathered.reshape(tokens, -1), residual=x, out=x)
+        self.output(batch.gathered.reshape(tokens, -1), residual=x, out=out)
 
-    def feed_forward(self, x: Array, batch: Batch) -> None:
+    def feed_forward(self, x: Array, batch: Batch, out: Array) -> None:
         both, half = batch.gate_up, batch.config.mlp_width
         self.gate_up(self.mlp_norm(x, out=batch.normed), out=both)
-        self.down(swiglu(both[:, :half], both[:, half:]), residual=x, out=x)
+        self.down(swiglu(both[:, :half], both[:, half:]), residual=x, out=out)
 
 
 class Decoder(NamedTuple):

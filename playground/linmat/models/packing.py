@@ -62,7 +62,7 @@ class _Samples:
 
             return run
 
-        block = Block(**norms, **{name: watched(name) for name in seen})
+        block = Block(**norms | {name: watched(name) for name in seen})
         for x in self._rows:
             positions = asarray(np.arange(len(x), dtype=np.int32), "int32", device)
             block(x, new_cache(config, len(x), device), Batch(config, positions, len(x)))

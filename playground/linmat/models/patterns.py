@@ -60,7 +60,8 @@ def _members(name: str) -> str:
 
 def compiled(pattern: str) -> re.Pattern[str]:
     """From Oniguruma's syntax. What would mean something else in Python is refused."""
-    pieces, in_class = [], False
+    pieces: list[str] = []
+    in_class = False
     for piece in _PIECE.findall(pattern):
         if piece == r"\s" or piece.startswith(r"\p{"):
             members = _SPACES if piece == r"\s" else _members(piece[3:-1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from ..backends.protocol import Buffer
 from ..core import ram
 from ..core.errors import OutOfMemoryError
 from ..core.formats import PLANES
@@ -31,7 +32,7 @@ def available(device: Device, wanted: int) -> tuple[int, str]:
     if wanted <= _PROBE_BYTES or backend.host_memory or device.is_software or not backend.can_block():
         return wanted, cause
     # WebGPU does not tell how much memory there is, so the way to know is to ask for it.
-    held = []
+    held: list[Buffer] = []
     with contextlib.suppress(OutOfMemoryError):
         while len(held) * _PROBE_BYTES < wanted:
             held.append(backend.allocate(_PROBE_BYTES))

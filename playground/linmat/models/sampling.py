@@ -50,15 +50,13 @@ def _reached(sums: Any, total: Any, draw: Any) -> Any:
     return where((sums > 0) & (sums >= draw * total), 1.0, 0.0)
 
 
-def choose(scores: Array, candidates: int | None, temperature: Array, top_p: Array, draw: Array) -> Array:
+def choose(scores: Array, candidates: int | None, temperature: Array, top_p: Array, draw: Array) -> Any:
     """The id, as an int32 array of one element. `draw` is uniform between 0 and 1, and `scores` a vector.
 
     The tokens' weights are laid end to end, and the draw points at one of them.
     """
-    chosen: Array
     if candidates == 1:
-        chosen = scores.argmax(keepdims=True)
-        return chosen
+        return scores.argmax(keepdims=True)
     ids = None
     if candidates is not None:
         scores, ids = top_k(scores, candidates)
