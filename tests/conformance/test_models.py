@@ -1,5 +1,8 @@
 """A language model on every device. tests/integration/test_models.py compares with transformers."""
 
+import json
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -66,6 +69,14 @@ def test_a_draw_picks_the_token_whose_share_it_falls_in(shader_device, rng, cand
         given = [lm.asarray(values, "float32", shader_device) for values in (scores, [0.7], [top_p], [draw])]
         chosen = sampling.choose(given[0], candidates, *given[1:])
         assert chosen.tolist() == [order[np.searchsorted(sums, draw * sums[-1], "right")]]
+
+
+def test_an_embedding_past_a_buffer_is_refused_from_the_configuration(shader_gpu, tmp_path):
+    config, _ = write_model(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 1 << 22, "tie_word_embeddings": True}))
+    full = mock.patch.object(shader_gpu.backend, "allocate", side_effect=lm.OutOfMemoryError("no room"))
+    with full, pytest.raises(lm.OutOfMemoryError, match="bits="):
+        lm.models.load(tmp_path, device=shader_gpu)
 
 
 def test_a_lost_device_ends_one_answer_at_most(shader_gpu, tmp_path):

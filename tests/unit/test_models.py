@@ -9,7 +9,7 @@ import gguf
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 import linmat as lm
 from linmat import cli
@@ -270,6 +270,19 @@ def test_a_model_from_the_hub_is_packed_once(folder, asked, tmp_path, monkeypatc
     model = asyncio.run(lm.models.load_async("some/model", bits=4, device="cpu"))
     assert np.array_equal(model.logits(PROMPT).numpy(), expected)
     assert asked == ["config.json"]
+
+
+def test_a_model_is_not_kept_if_the_hub_was_out_of_reach_for_a_file(asked, tmp_path, monkeypatch):
+    served = huggingface_hub.hf_hub_download
+
+    def download(repository, name, revision):
+        if name == "tokenizer_config.json":
+            raise LocalEntryNotFoundError("no connection")
+        return served(repository, name, revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load("some/model", bits=4).bits == 4
+    assert not (tmp_path / "cache" / "models").exists()
 
 
 def test_a_model_that_is_too_large_is_refused_before_its_download(folder, asked, monkeypatch):

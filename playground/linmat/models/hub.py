@@ -24,6 +24,8 @@ class Repository:
         self.name, self._progress = name, progress
         self._revision: str | None = None
         """Natively, the commit of the first file, so that all files are of one version."""
+        self.is_whole = True
+        """False if a file counted as absent only because the Hub could not be asked."""
 
     async def _fetch(self, file: str) -> Path:
         if IN_BROWSER:
@@ -34,6 +36,8 @@ class Repository:
         try:
             path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
         except errors.EntryNotFoundError as error:
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                self.is_whole &= huggingface_hub.try_to_load_from_cache(self.name, file) is not None
             raise MissingFileError(f"could not get {file} of {self.name}: {error}") from None
         except Exception as error:  # Its HTTP library's errors come through as they are.
             raise DownloadError(f"could not download {file} of {self.name}: {error}") from error

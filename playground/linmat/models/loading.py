@@ -125,6 +125,7 @@ def _require_room(settings: dict[str, Any], request: _Request) -> None:
     config = configs.from_json(settings)
     float_bytes = 4 if (settings.get("dtype") or settings.get("torch_dtype")) == "float32" else 2
     room.require(config, request.bits, room.estimate(config, request.bits, float_bytes), request.device)
+    room.require_table(config, request.bits, float_bytes, request.device)
 
 
 async def _from_hub(repository: hub.Repository, request: _Request) -> Model:
@@ -141,7 +142,7 @@ async def _from_hub(repository: hub.Repository, request: _Request) -> Model:
     except FormatError as error:
         await repository.forget(config.parent, error)
         raise
-    if request.bits is not None:
+    if request.bits is not None and repository.is_whole:
         await kept.keep(model)
         kept.tidy()
     return model

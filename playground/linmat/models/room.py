@@ -8,6 +8,7 @@ from ..backends.protocol import Buffer
 from ..core import ram
 from ..core.errors import OutOfMemoryError
 from ..core.formats import PLANES
+from ..engine import memory
 from ..engine.device import Device
 from ..rounding.recipe import GROUP_SIZE
 from .config import Config
@@ -54,6 +55,16 @@ def require(config: Config, bits: int | None, needed: int, device: Device) -> No
     raise OutOfMemoryError(
         f"the model needs {_gb(needed)} on {device}, and there is room for {_gb(room)}, set by {cause}. {remedy}"
     )
+
+
+def require_table(config: Config, bits: int | None, float_bytes: int, device: Device) -> None:
+    """The embedding is the largest array, and WebGPU limits the size of each."""
+    size = config.vocabulary * config.width
+    try:
+        memory.require_room(device, size * (float_bytes if bits is None else TABLE_BITS // 8))
+    except OutOfMemoryError as error:
+        remedy = f"With any bits, as in bits=8, it takes {_gb(size)}." if bits is None else "Use a smaller model."
+        raise OutOfMemoryError(f"the model's embedding does not fit in one array. {remedy}\n{error}") from None
 
 
 def _gb(nbytes: int) -> str:
