@@ -62,7 +62,8 @@ class _Samples:
 
             return run
 
-        block = Block(**norms | {name: watched(name) for name in seen})
+        held: dict[str, Any] = {name: watched(name) for name in seen}
+        block = Block(**norms, **held)
         for x in self._rows:
             positions = asarray(np.arange(len(x), dtype=np.int32), "int32", device)
             block(x, new_cache(config, len(x), device), Batch(config, positions, len(x)))
