@@ -7,10 +7,7 @@ import json
 import platform
 import sys
 from collections.abc import Sequence
-<<<<<<< HEAD
 from functools import partial
-=======
->>>>>>> main
 from typing import Any
 
 import numpy as np
