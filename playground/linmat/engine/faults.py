@@ -1,4 +1,4 @@
-"""Indices that only a GPU knows. Its kernel notes one that is out of range, and the next wait for that GPU raises."""
+"""Values that only a GPU knows. It notes a wrong index or an inexact transform, and the next wait for it raises."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..backends.protocol import Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import IndexingError
 from ..plan.attention import wrong_length
+from ..plan.exact import inexact
 from ..plan.specs import FAULT_WORDS
 
 # What `Attention` notes in the first word.
@@ -60,9 +61,12 @@ def _retry_later(backend: Backend) -> None:
 
 
 def _raise_if_noted(backend: Backend, words: NDArray) -> None:
-    noted, index, length, _ = words.tolist()
-    if noted:
+    noted, index, length, is_inexact = words.tolist()
+    if noted or is_inexact:
         backend.write(note_of(backend), np.zeros_like(words))
+    if is_inexact and not noted:
+        raise inexact(" It ran on the device, in a call since the last read, so it shows only now.")
+    if noted:
         if noted == _WRONG_LENGTH:
             raise IndexingError(
                 f"{wrong_length(index, length)} It was on the device, in a call since the last read, so it shows only "
