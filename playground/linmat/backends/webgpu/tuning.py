@@ -37,6 +37,14 @@ class Tuning(NamedTuple):
     base_threads: int = 128
     base_bytes: int = 16 << 10
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
+    base_order: int = 32
+    """The largest that its registers hold."""
+    table_shapes: tuple[tuple[int, int], ...] = ((256, 32),)
+    """For fwht_table.wgsl: the threads, and the most vec4s of sums that each may hold. The first that fits is taken."""
+    fwht_bits: int = 13
+    """Of the largest tile that a workgroup's registers hold."""
+    fwht_piece: int = 1 << 40
+    """Elements that stay in the cache from one pass of a transform to the next."""
     row_runs: int = 4
     """The most runs of four that a thread of rows.wgsl holds in registers."""
     quantized_threads: int = 128
@@ -67,12 +75,16 @@ FAMILIES = {
         busy=264,
         large=Tile(128, 128, 16, 16, 8),
         medium=Tile(64, 64, 16, 8, 4),
-        narrow=(Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
+        narrow=(Tile(64, 64, 32, 8, 4), Tile(32, 128, 32, 8, 4), Tile(32, 32, 32, 4, 4)),
         flat=Tile(16, 64, 64, 4, 4),
         row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
+        base_order=52,
+        table_shapes=((128, 44), (256, 32)),
+        fwht_bits=15,
+        fwht_piece=3 << 21,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
