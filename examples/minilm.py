@@ -41,11 +41,20 @@ _IDEOGRAPH = re.compile(
 )
 
 
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise lm.FormatError(
+            f"{path} is not UTF-8 (see byte {error.start}). It may be Windows-1252 or UTF-16: save it as UTF-8."
+        ) from None
+
+
 class Tokenizer:
     """BERT's uncased WordPiece."""
 
     def __init__(self, vocabulary: Path) -> None:
-        self.pieces = vocabulary.read_text(encoding="utf-8", errors="replace").removesuffix("\n").split("\n")
+        self.pieces = [line.rstrip(" \t") for line in _read_text(vocabulary).rstrip(" \t\n").split("\n")]
         self.ids = {piece: index for index, piece in enumerate(self.pieces)}
         if not {"[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"} <= self.ids.keys():
             raise lm.FormatError(
@@ -90,8 +99,8 @@ def _normalized(char: str) -> str:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
     try:
-        text = path.read_text(encoding="utf-8")
         # Deep nesting overflows a browser's stack inside json, which ends the kernel.
         if text.count("[") + text.count("{") > _MOST_BRACKETS:
             raise ValueError("it has far more brackets than a model's settings")
@@ -103,6 +112,14 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise lm.FormatError(f"{path} describes {kind}, but this is BERT with GELU and absolute positions.")
     if missing := [key for key in _SETTINGS if not isinstance(config.get(key), int | float)]:
         raise lm.FormatError(f"{path} gives no number for {', '.join(missing)}.")
+    for key in _SETTINGS:
+        value, is_count = config[key], key != "layer_norm_eps"
+        if isinstance(value, bool) or not 0 <= value < math.inf or (is_count and (value < 1 or value % 1)):
+            needed = "a whole number of at least 1" if is_count else "a finite number of at least 0"
+            raise lm.FormatError(f"{path} has {key} = {value}, which must be {needed}.")
+        config[key] = int(value) if is_count else value
+    if (width := config["hidden_size"]) % (heads := config["num_attention_heads"]):
+        raise lm.FormatError(f"{path} has num_attention_heads = {heads}, which does not divide hidden_size = {width}.")
     return config
 
 

@@ -118,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", help="where the quantised layers run (%(default)s)")
     options = parser.parse_args(arguments)
     try:
-        text = options.text.read_text(encoding="utf-8")
+        text = options.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {options.text}: {error}")
 

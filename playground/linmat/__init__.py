@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from .interop.magic import load_ipython_extension
     from .io.gguf import load_gguf
     from .io.layers import load
-    from .io.safetensors import load_safetensors
+    from .io.safetensors import load_safetensors, safetensors_metadata
     from .layers.dynamic import DynamicExecutor
     from .layers.embedding import Embedding
     from .layers.executor import Executor
@@ -180,6 +180,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_and_cache",
+    "safetensors_metadata",
     "save_safetensors",
     "set_default_device",
     "set_num_threads",

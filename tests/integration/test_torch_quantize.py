@@ -92,11 +92,13 @@ def test_pytorchs_encoder_runs_the_quantised_kernels(place, training):
 def test_an_error_names_the_layer_and_changes_nothing(place):
     model = nn.Sequential(nn.Linear(64, 40), nn.Linear(40, 2)).to(place)
     with pytest.raises(lm.ShapeError, match=r"layer '1'.*40 inputs.*skip=\['1'\]"):
-        lm.torch.quantize(model)
+        lm.torch.quantize(model, rotate=64)
+    with pytest.raises(lm.ShapeError, match=r"skip=\['0', '1'\]"):
+        lm.torch.quantize(model, rotate=128)
     with pytest.raises(lm.ArgumentError, match="'lm_haed'"):
         lm.torch.quantize(model, skip="lm_haed")
     with pytest.raises(lm.DeviceError, match="meta"):
-        lm.torch.quantize(nn.Linear(64, 2, device="meta"))
+        lm.torch.quantize(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2, device="meta")))
     assert [type(module) for module in model] == [nn.Linear] * 2
     with pytest.raises(lm.ShapeError, match="63 features"):
         lm.torch.quantize(model[0])(inputs(63, place=place))

@@ -141,7 +141,7 @@ DAMAGED = {
     "takes 8 bytes": file_of({"a": entry(0, 8)}),
     "lacks a valid": file_of({"a": entry(0, 8, (-1, -2))}),
     "no array can have": file_of({"a": entry(0, 0, (0, 2**70))}, 0),
-    "F8_E4M3": file_of({"a": entry(0, 8, (8,), "F8_E4M3")}),
+    "F8_E8M0": file_of({"a": entry(0, 8, (8,), "F8_E8M0")}),
 }
 
 

@@ -6,10 +6,14 @@ import errno
 import os
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -24,9 +28,11 @@ def replacing(path: str | os.PathLike[str], *, durable: bool = False) -> Iterato
         with open(target, "wb") as file:
             yield file
         return
+    _clear_abandoned(target.parent)
     partial = target.with_name(f"linmat-{secrets.token_hex(8)}.partial")
+    claim = ExitStack()
     try:
-        with open(partial, "xb") as file:
+        with _claimed(partial, claim) as file:
             yield file
             if durable:
                 _reach_the_disk(file)
@@ -39,6 +45,43 @@ def replacing(path: str | os.PathLike[str], *, durable: bool = False) -> Iterato
         if isinstance(error, OSError) and error.filename == os.fspath(partial):
             error.filename = os.fspath(path)
         raise
+    finally:
+        claim.close()
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    """Whether it got the file's lock, which the system releases when its holder dies. Not every system has them."""
+    try:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except (ImportError, OSError):
+        return False
+    return sys.platform != "emscripten"
+
+
+def _claimed(partial: Path, claim: ExitStack) -> BinaryIO:
+    """The new file, locked until `claim` closes."""
+    while True:
+        file = open(partial, "xb")  # noqa: SIM115
+        if not _lock(file.fileno(), wait=True):
+            return file
+        claim.callback(os.close, os.dup(file.fileno()))
+        if partial.exists():
+            return file
+        # Another save took it for abandoned before it was locked.
+        file.close()
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Removes what killed processes left. Without locks, only its age shows that a file is abandoned."""
+    for partial in folder.glob(f"linmat-{'[0-9a-f]' * 16}.partial"):
+        with suppress(OSError):
+            with open(partial, "r+b") as file:
+                if _lock(file.fileno(), wait=False):
+                    partial.unlink()
+            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
 
 
 def _reach_the_disk(file: BinaryIO) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,11 @@ import numpy as np
 from .errors import ArgumentError, ShapeError
 from .scalars import ACTIVATIONS
 from .view import Shape
+
+# NumPy's limits.
+MAX_AXES = 64
+_MAX_ELEMENTS = 1 << 60
+_LEAST_FLOAT32, _MOST_FLOAT32 = 2.0**-126, float(np.finfo(np.float32).max)
 
 
 def one_of(function: str, name: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -45,9 +52,32 @@ def integer(function: str, name: str, value: Any, minimum: int | None = None) ->
 def finite(function: str, name: str, value: Any) -> float:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, float | numbers.Real) or not math.isfinite(value):
-        raise ArgumentError(f"{function}: {name} is {value!r} but must be a finite real number.")
-    return float(value)
+    try:
+        if isinstance(value, float | numbers.Real) and math.isfinite(value):
+            return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{function}: {name} is too large for a float, and must be a finite real number.") from None
+    raise ArgumentError(f"{function}: {name} is {value!r} but must be a finite real number.")
+
+
+def factor(function: str, name: str, value: Any, *operands: Any) -> float:
+    """A number that kernels hold in the dtype of their sums, where it must not turn into 0 or infinity."""
+    number = finite(function, name, value)
+    if _LEAST_FLOAT32 <= abs(number) <= _MOST_FLOAT32 or not number:
+        return number
+    if not any(str(getattr(x, "dtype", "")).endswith("float64") for x in operands):
+        raise ArgumentError(
+            f"{function}: {name} is {number}, but this work is in float32, which holds sizes from "
+            f"{_LEAST_FLOAT32:.1e} to {_MOST_FLOAT32:.1e}. Pass float64 arrays, or scale in two steps."
+        )
+    return number
+
+
+def path(function: str, value: Any) -> Path:
+    try:
+        return Path(os.fsdecode(value))
+    except TypeError:
+        raise ArgumentError(f"{function}: path is a {type(value).__name__} but must be a file's name.") from None
 
 
 def integers(function: str, value: Any) -> tuple[int, ...]:
@@ -62,7 +92,16 @@ def shape(function: str, value: Any) -> Shape:
     sizes = integers(function, value)
     if any(n < 0 for n in sizes):
         raise ShapeError(f"{function}: shape {sizes} has a negative length.")
+    _require_possible(function, sizes)
     return sizes
+
+
+def _require_possible(function: str, sizes: Shape) -> None:
+    """An array with elements is limited by memory. One without still needs strides that fit 64 bits."""
+    if len(sizes) > MAX_AXES:
+        raise ShapeError(f"{function}: the shape has {len(sizes)} axes, and the limit is {MAX_AXES}.")
+    if 0 in sizes and math.prod(n for n in sizes if n) >= _MAX_ELEMENTS:
+        raise ShapeError(f"{function}: the lengths other than 0 must multiply to less than 2**60.")
 
 
 def reshaped(old: Shape, value: Any) -> Shape:
@@ -72,6 +111,7 @@ def reshaped(old: Shape, value: Any) -> Shape:
     sizes = tuple(size // known if n == -1 and known else n for n in asked)
     if asked.count(-1) > 1 or any(n < 0 for n in sizes) or math.prod(sizes) != size:
         raise ShapeError(f"reshape: shape {old} has {size} elements, which do not make shape {asked}.")
+    _require_possible("reshape", sizes)
     return sizes
 
 

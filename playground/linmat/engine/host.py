@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import dtypes, ram
+from ..core import dtypes, options, ram
 from ..core.dtypes import DType, NDArray, bfloat16, bool_, float64, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, FuseError, IndexingError, ShapeError
 from ..core.promotion import Kind, Origin
@@ -68,6 +68,8 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
     else:
         if getattr(data, "mask", None) is not None and isinstance(data, np.ndarray) and np.ma.is_masked(data):
             raise DTypeError(f"{what} has masked elements, and linmat has no masks. Pass x.filled(value).")
+        if isinstance(data, list | tuple | range):
+            _require_bounded(data, what)
         try:
             values = np.asarray(data)
         except (FuseError, DeviceError) as error:
@@ -82,6 +84,17 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
             values = dtypes.decode(values, bfloat16) if element else values
             element = _LISTS[values.dtype.kind]
     return values, Form(element or values.dtype, values.shape, values.strides, values.flags.aligned)
+
+
+def _require_bounded(data: Any, what: str) -> None:
+    """NumPy visits every item before it refuses any, so the first of each level is measured here."""
+    count = 1
+    for _ in range(options.MAX_AXES + 1):
+        if not isinstance(data, list | tuple | range) or not data:
+            return ram.require(count * getattr(data, "nbytes", 8))
+        count *= (data[-1] - data[0]) // data.step + 1 if isinstance(data, range) else len(data)
+        data = data[0]
+    raise ShapeError(f"{what} has lists within lists more than {options.MAX_AXES} deep, or holds itself.")
 
 
 def require_no_gradient(data: Any, what: str) -> None:

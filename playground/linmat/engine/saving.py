@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import dtypes, ram
+from ..core import dtypes, options, ram
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DTypeError
 from ..core.files import replacing
@@ -29,6 +29,7 @@ def save_safetensors(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Writes `Array`s and host data under their names. If it fails, a file already at `path` is left whole."""
+    options.path("save_safetensors", path)
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) and name != METADATA for name in tensors):
         raise ArgumentError(f"save_safetensors: tensors must map string names other than {METADATA!r} to arrays.")
     if metadata and not (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ..core import options
 from ..core.errors import ArgumentError, FormatError
 from ..engine.device import DeviceLike
 from ..layers import state
@@ -26,6 +27,7 @@ def load(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Linear |
     >>> lm.load("layer.safetensors").activation
     'relu'
     """
+    options.path("load", path)
     try:
         # One tensor first, so that a checkpoint given by mistake is not read whole.
         kind = state.read_text(load_safetensors(path, device="cpu", names=["layer"]), "layer")

@@ -6,18 +6,21 @@ import codecs
 import math
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..core import excerpts, ram, shallow_json
-from ..core.dtypes import NDArray
+from ..core import excerpts, options, ram, shallow_json
+from ..core.dtypes import NDArray, float16
 from ..core.errors import ArgumentError, FormatError
 from ..engine import memory
 from ..engine.device import Device, DeviceLike, best, chosen, resolve
 from ..engine.saving import FLOATS, INTEGERS, MAX_HEADER, METADATA
+from . import float8, shards
 
 _STORAGE = {**{code: dtype.storage for code, dtype in FLOATS.items()}, **INTEGERS}
+_STORAGE |= dict.fromkeys(float8.CODES, np.dtype(np.uint8))
 _MAX_AXES = 64
 
 # What is often saved under a model's file name by mistake, by its first bytes.
@@ -45,15 +48,70 @@ def load_safetensors(
 ) -> dict[str, Any]:
     """The file's tensors, or only those in `names`: floats as `Array`s, integers and booleans as NumPy arrays.
 
+    `path` is a file, or a sharded checkpoint's folder or index. 8-bit floats become float16, which holds them exactly.
     If no device was chosen, float64 tensors that the default device lacks stay on the CPU.
     """
+    source = _source("load_safetensors", path)
+    if not isinstance(names, Iterable | None):
+        raise ArgumentError(f"load_safetensors: names is {names!r} but must be a list of names.")
+    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    if not source.name.endswith(shards.INDEX_SUFFIX):
+        return _load_file(source, device, wanted)
+    places = shards.read_index(source)
+    wanted = list(places) if wanted is None else wanted
+    by_shard: dict[str, list[str]] = {}
+    for name in wanted:
+        if name not in places:
+            raise ArgumentError(f"{source} has no tensor {name!r}; it starts with {list(places)[:5]}.")
+        by_shard.setdefault(places[name], []).append(name)
+    for file, listed in by_shard.items():
+        held = tensor_shapes(shards.shard(source, file))
+        if lacking := [name for name in listed if name not in held]:
+            raise FormatError(f"{source} puts the tensor {lacking[0]!r} in {file}, which lacks it.")
+        if names is None and (unlisted := [name for name in held if name not in places]):
+            raise FormatError(f"{file} has the tensor {unlisted[0]!r}, which {source} does not list.")
+    tensors: dict[str, Any] = {}
+    for file, listed in by_shard.items():
+        tensors |= _load_file(source.with_name(file), device, listed)
+    return {name: tensors[name] for name in wanted}
+
+
+def safetensors_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The text that was saved beside the tensors. For a sharded checkpoint, that of all its shards.
+
+    >>> lm.save_safetensors("noted.safetensors", {}, metadata={"format": "pt"})
+    >>> lm.safetensors_metadata("noted.safetensors")
+    {'format': 'pt'}
+    """
+    source = _source("safetensors_metadata", path)
+    if source.name.endswith(shards.INDEX_SUFFIX):
+        files = [shards.shard(source, name) for name in shards.shard_names(source)]
+    else:
+        files = [source]
+    metadata: dict[str, str] = {}
+    for each in files:
+        with open(each, "rb") as file:
+            _entries_of(file, each)
+            length = file.tell() - 8
+            file.seek(8)
+            found = shallow_json.loads(file.read(length).decode()).get(METADATA) or {}
+        if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
+            raise FormatError(f"the metadata of {each} does not map strings to strings.")
+        metadata |= found
+    return metadata
+
+
+def _source(function: str, path: Any) -> Path:
+    source = options.path(function, path)
+    return shards.entry_of(source) if source.is_dir() else source
+
+
+def _load_file(path: Path, device: DeviceLike, names: list[str] | None) -> dict[str, Any]:
     asked = chosen(device)
     place = asked or best()
     with open(path, "rb") as file:
         entries = _entries_of(file, path)
         start = file.tell()
-        if isinstance(names, str):
-            names = [names]
         wanted = list(entries if names is None else names)
         for name in wanted:
             if name not in entries:
@@ -80,14 +138,17 @@ def _entries_of(file: BinaryIO, path: str | os.PathLike[str]) -> dict[str, _Entr
 
 
 def _load(file: BinaryIO, data_start: int, name: str, entry: _Entry, place: Device) -> Any:
-    dtype = FLOATS.get(entry.code)
+    is_float8 = entry.code in float8.CODES
+    dtype = float16 if is_float8 else FLOATS.get(entry.code)
     home = place if dtype in place.dtypes else resolve("cpu")
-    memory.require_room(home, entry.end - entry.begin)
+    memory.require_room(home, (entry.end - entry.begin) * (2 if is_float8 else 1))
     start = data_start + entry.begin
     file.seek(start)
     bits = _read_bits(file, name, entry)
     if dtype is None:
         return bits
+    if is_float8:
+        return memory.loaded(float8.widened(entry.code, bits), dtype, home, None)
     # A vector may serve as `signs`, which are checked on the host at each call.
     is_weight = bits.ndim > 1 and bits.nbytes >= excerpts.WORTHWHILE_BYTES
     kept = excerpts.keep_open(file) if is_weight else None

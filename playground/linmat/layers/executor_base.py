@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
@@ -42,6 +44,19 @@ def batch_of(x: Any, weight: Shape | None, bias: Any) -> int:
     return math.prod(LINEAR.result_shape(shapes)[:-1])
 
 
+_executors: weakref.WeakSet[ExecutorBase] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    for executor in _executors:
+        executor._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    # A thread that held a lock does not exist in the child, and would never release it.
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
 class ExecutorBase:
     def __init__(self, device: DeviceLike = None, *, max_entries: int = 64) -> None:
         self.max_entries = options.integer(type(self).__name__, "max_entries", max_entries, minimum=1)
@@ -52,6 +67,7 @@ class ExecutorBase:
         self._compiles = self._hits = 0
         self._last: tuple[bool, Report] | None = None
         self._closed = False
+        _executors.add(self)
 
     @property
     def stats(self) -> Stats:

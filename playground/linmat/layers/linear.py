@@ -185,6 +185,8 @@ class Linear(Layer):
             checked = options.activation("Linear", None if activation == "none" else activation)
         except LinmatError as error:
             raise FormatError(f"the saved Linear is damaged: {error}") from None
+        for key in saved.keys() & {"weight", "bias"}:
+            state.require_dtype(saved, key, dtype)
         self._set_up(weight, saved.get("bias"), checked, dtype, device, state.home_of(weight))
 
     def _summary(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import ram
 from ..core.dtypes import DType, NDArray, bfloat16, decode, float64
 from ..core.errors import DeviceLostError, DTypeError
 from ..engine import gpu_tensors, host, memory, recording
@@ -22,6 +23,8 @@ def read(data: Any, what: str) -> tuple[NDArray, DType | None]:
     if isinstance(data, Array):
         return data._host_bits(), data.dtype
     values, form = host.coerce(data, what)
+    # A broadcast array takes no memory until a layer copies it.
+    ram.require(values.nbytes)
     if record := recording.current():
         record.watch(values, what)
     return values, form.dtype(what)

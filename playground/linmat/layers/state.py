@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import NDArray
+from ..core.dtypes import DType, NDArray
 from ..core.errors import ArgumentError, FormatError
 from ..engine import memory
 from ..engine.array import Array
@@ -30,6 +30,14 @@ def read_number(state: Mapping[str, Any], key: str) -> int:
     if number.dtype.kind not in "iu" or number.size != 1 or number.item() < 0:
         raise FormatError(f"the saved layer's {key} is {number!r}, which is not a positive integer.")
     return int(number.item())
+
+
+def require_dtype(state: Mapping[str, Any], key: str, dtype: DType) -> None:
+    """A list has no dtype of its own."""
+    held = getattr(state[key], "dtype", dtype)
+    found = str(getattr(held, "name", held)).removeprefix("torch.")
+    if found != dtype.name:
+        raise FormatError(f"the saved layer is damaged: its {key} is {found}, and its dtype says {dtype}.")
 
 
 def home_of(tensor: Any) -> Device | None:

@@ -17,6 +17,7 @@ from ..engine.device import Device
 from ..io import gguf
 from ..io.gguf_blocks import TYPES
 from ..io.safetensors import load_safetensors, tensor_shapes
+from ..io.shards import INDEX, WEIGHTS, shard, shard_names
 from ..layers.linear import Linear
 from ..ops.creation import asarray
 from ..ops.joining import concat
@@ -26,7 +27,6 @@ from .config import Config
 from .parts import Matrix
 from .text import Text
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CHECKED_AT_ONCE = 1 << 20
 
 
@@ -126,18 +126,6 @@ def float_layer(weight: Array, bias: NDArray | None, device: Device) -> Linear:
     return Linear.from_weights(weight, bias, dtype=dtype, device=device)
 
 
-def shard_names(index: Path) -> list[str]:
-    """The files that a checkpoint's index lists."""
-    places = text.read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-        raise FormatError(f"{index} lacks a weight_map from tensors to file names.")
-    names = sorted(set(places.values()))
-    for name in names:
-        if Path(name).name != name or name in ("", ".."):
-            raise FormatError(f"{index} lists the shard {name!r}, which is not a file beside it.")
-    return names
-
-
 class Folder(Checkpoint):
     NAMES: ClassVar = {
         "embedding": "model.embed_tokens",
@@ -161,9 +149,7 @@ class Folder(Checkpoint):
         self._files: dict[str, Path] = {}
         shapes: dict[str, tuple[int, ...]] = {}
         for name in [WEIGHTS] if (path / WEIGHTS).exists() else shard_names(path / INDEX):
-            if not (path / name).is_file():
-                raise FormatError(f"{path} lacks the shard {name}, which {INDEX} lists. Download it again.")
-            held = tensor_shapes(path / name)
+            held = tensor_shapes(shard(path / INDEX, name))
             if twice := held.keys() & shapes.keys():
                 raise FormatError(f"tensor {min(twice)!r} is in both {self._files[min(twice)].name} and {name}.")
             # Older checkpoints store the rotary frequencies, which the configuration gives too.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..core import cache
 from ..core.errors import DownloadError, FormatError
+from ..io.shards import INDEX, WEIGHTS, shard_names
 from . import downloads, text
-from .checkpoints import INDEX, WEIGHTS, shard_names
 from .downloads import MissingFileError
 from .model import Model
 

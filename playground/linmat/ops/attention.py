@@ -50,7 +50,7 @@ def attention(
     if type(causal) is not bool:
         causal = options.flag("attention", "causal", causal)
     if scale is not None:
-        scale = options.finite("attention", "scale", scale)
+        scale = options.factor("attention", "scale", scale, q, k, v)
         if abs(scale) > _MAX_SCALE:
             raise ArgumentError(f"attention: scale is {scale} but must be within ±{_MAX_SCALE:.1e}.")
     mask_dtype = float32 if mask is None else _mask_dtype(mask, (q, k, v))

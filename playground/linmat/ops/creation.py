@@ -22,9 +22,6 @@ from .delivery import delivered, place_of_result
 # Vectors up to this size keep a host copy, so that `signs` can be checked without waiting for the GPU.
 _MIRROR_BYTES = 1 << 18
 
-# NumPy's limit.
-_MAX_AXES = 64
-
 
 def asarray(data: Any, dtype: Any = None, device: DeviceLike = None) -> Array:
     """`data` as an `Array`. Host data is copied, to the default device unless one is named.
@@ -81,8 +78,8 @@ def stacked_if_arrays(data: Any, device: Device) -> Any:
 
 
 def _first_array(items: Sequence[Any], depth: int = 0) -> Array | None:
-    if depth > _MAX_AXES:
-        raise ShapeError(f"asarray: data has lists within lists more than {_MAX_AXES} deep, or holds itself.")
+    if depth > options.MAX_AXES:
+        raise ShapeError(f"asarray: data has lists within lists more than {options.MAX_AXES} deep, or holds itself.")
     # A long list of numbers, or of rows of them, is passed over without a loop in Python.
     kinds = set(map(type, items))
     if kinds <= {list, tuple}:

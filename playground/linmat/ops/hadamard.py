@@ -37,6 +37,8 @@ def fwht(
 
     For a length n = m·2ᵏ, H is kron(Hₘ, Sylvester(2ᵏ)). `base` supplies your own Hₘ. Nothing is ever padded.
 
+    Where m > 1, as at 768 or 3584, H need not be symmetric, so `fwht(fwht(x))` is not `x`. `ifwht` undoes it.
+
     `norm` sets the factor as in `numpy.fft`: 1/√n for "ortho", 1 for "backward", 1/n for "forward". `scale` replaces
     it. `order` is "natural" (Sylvester), "sequency" or "dyadic". `block=b` transforms each run of `b` elements by
     itself. `signs` is a ±1 vector as long as the axis. `out=x` transforms in place.
@@ -110,7 +112,7 @@ def _plan(
     if x is None:
         options.required(name, x=x)
     if scale is not None:
-        scale = options.finite(name, "scale", scale)
+        scale = options.factor(name, "scale", scale, x)
         if scale == 0 and name == "ifwht":
             raise ArgumentError("ifwht: scale is 0, and a transform scaled by 0 cannot be undone.")
     if signs is not None:

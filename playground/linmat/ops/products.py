@@ -59,13 +59,13 @@ def gemm(
     [[122.0]]
     """
     options.required("gemm", a=a, b=b)
-    beta = float(c is not None) if beta is None else options.finite("gemm", "beta", beta)
+    beta = float(c is not None) if beta is None else options.factor("gemm", "beta", beta, a, b, c)
     if beta and c is None:
         raise ArgumentError(f"gemm: beta is {beta} but there is no c to scale.")
     op = Product(
         "gemm",
         options.allows_tf32("gemm", precision),
-        options.finite("gemm", "alpha", alpha),
+        options.factor("gemm", "alpha", alpha, a, b, c),
         beta,
         options.flag("gemm", "trans_a", trans_a),
         options.flag("gemm", "trans_b", trans_b),

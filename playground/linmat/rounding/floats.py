@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import ram
 from ..core.dtypes import NDArray, decode, float64
 from ..core.errors import ArgumentError
 from ..engine import gpu_tensors, host
@@ -21,6 +22,7 @@ def read(data: Any, what: str) -> NDArray:
     elif host.is_torch(data):
         data = data.detach()
     values, form = host.coerce(gpu_tensors.to_host(data), what)
+    ram.require(values.nbytes)
     values = decode(values, form.dtype(what) or float64)
     # NaN passes through both, and neither makes a copy.
     if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):

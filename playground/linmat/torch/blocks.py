@@ -39,7 +39,7 @@ def watching(watchers: Mapping[nn.Module, Callable[[Tensor], None]]) -> Iterator
     """Inside, each linear's watcher sees its input."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        watchers[module](args[0] if args else kwargs["input"])
+        watchers[module](args[0] if args else next(iter(kwargs.values())))
 
     with ExitStack() as stack:
         for module in watchers:

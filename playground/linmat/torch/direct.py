@@ -66,7 +66,9 @@ def _prepare(key: Hashable, op: Operation, x: Tensor, held: Sequence[Tensor | No
             "Call it once with that shape before the capture, so that its kernels are loaded."
         )
     tensors, device = (x, *held, None), resolve(f"cuda:{x.get_device()}")
-    views = tuple(None if each is None else View.dense(gpu_tensors._dtype(each.dtype), tuple(each.shape)) for each in tensors)
+    views = tuple(
+        None if each is None else View.dense(gpu_tensors._dtype(each.dtype), tuple(each.shape)) for each in tensors
+    )
     planned = op, views, None, gpu_tensors._dtype(x.dtype), device, True, ()
     plan = Plan(*plans.get(planned) or plan_for(planned))
     backend: Any = plan.backend

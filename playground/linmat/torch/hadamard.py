@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core import options
 from ..core.errors import ArgumentError, DeviceError, ShapeError
 from ..core.view import normalize_axis
 from ..engine.array import Array
@@ -67,10 +69,46 @@ def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
     >>> lm.torch.hadamard_transform(torch.tensor([1.0, 2.0, 3.0])).tolist()
     [6.0, 2.0, 0.0]
     """
-    operators.check("hadamard_transform", x=x)
+    return _padded("hadamard_transform", x, scale, 1)
+
+
+def hadamard_transform_12N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """`scale * fwht(x, norm="backward")` at a width of 12·2ᵏ, to which others are padded and cut back.
+
+    The matrix is linmat's, and not that of the fast-hadamard-transform package's function of this name.
+    """
+    return _padded("hadamard_transform_12N", x, scale, 12)
+
+
+def hadamard_transform_20N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """`scale * fwht(x, norm="backward")` at a width of 20·2ᵏ, to which others are padded and cut back.
+
+    The matrix is linmat's, and not that of the fast-hadamard-transform package's function of this name.
+    """
+    return _padded("hadamard_transform_20N", x, scale, 20)
+
+
+def hadamard_transform_28N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """`scale * fwht(x, norm="backward")` at a width of 28·2ᵏ, to which others are padded and cut back.
+
+    The matrix is linmat's, and not that of the fast-hadamard-transform package's function of this name.
+    """
+    return _padded("hadamard_transform_28N", x, scale, 28)
+
+
+def hadamard_transform_40N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """`scale * fwht(x, norm="backward")` at a width of 40·2ᵏ, to which others are padded and cut back.
+
+    The matrix is linmat's, and not that of the fast-hadamard-transform package's function of this name.
+    """
+    return _padded("hadamard_transform_40N", x, scale, 40)
+
+
+def _padded(name: str, x: Tensor, scale: float, order: int) -> Tensor:
+    operators.check(name, x=x)
     if not x.ndim:
-        raise ShapeError("hadamard_transform: x is a scalar but must have an axis to transform.")
-    width, padded = x.shape[-1], 1
+        raise ShapeError(f"{name}: x is a scalar but must have an axis to transform.")
+    width, padded = x.shape[-1], order
     while padded < width:  # Comparisons, unlike bit_length, can be traced when the width is symbolic.
         padded *= 2
     if padded == width:
@@ -97,6 +135,14 @@ def _apply(
         for i, each in enumerate(axes):
             y = _apply(name, y, signs, base, each, norm, 1.0 if i and scale is not None else scale, order, block)
         return y.to(x.dtype)
+    if not isinstance(axis, (int, Integral, torch.SymInt)) or not (
+        block is None or isinstance(block, (int, Integral, torch.SymInt))
+    ):
+        raise ArgumentError(f"{name}: axis is {axis!r} and block is {block!r}, but they are integers. Name a scale=.")
+    if not isinstance(norm, str) or not isinstance(order, str):
+        raise ArgumentError(f"{name}: norm is {norm!r} and order is {order!r}, but both must be strings.")
+    if scale is not None and not isinstance(scale, (float, Tensor, torch.SymFloat, torch.SymInt)):
+        scale = options.finite(name, "scale", scale)
     constants = _constant(name, signs, x), _constant(name, base, x)
     return _operator(x, *constants, axis, norm, scale, order, block, name == "ifwht", False)
 

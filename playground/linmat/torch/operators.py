@@ -14,7 +14,9 @@ from ..core.errors import ArgumentError, DeviceError, DTypeError
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor], recordable: bool = False) -> Any:
+def define(
+    name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor], recordable: bool = False
+) -> Any:
     """Registers `torch.ops.linmat.<name>`. `fake` makes its result without values, for tracing."""
     # An ordinary call allocates from linmat's own pool, which PyTorch's CUDA graphs cannot record.
     tags = () if recordable else (torch.Tag.cudagraph_unsafe,)

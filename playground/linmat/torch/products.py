@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.errors import ArgumentError
 from ..ops import products as plain
 from . import operators
 
@@ -30,6 +31,8 @@ def linear(
     [[0.0, 0.0], [3.0, 4.0]]
     """
     operators.check("linear", x=x, weight=weight, bias=bias, residual=residual)
+    if not isinstance(precision, str) or not (activation is None or isinstance(activation, str)):
+        raise ArgumentError(f"linear: activation is {activation!r} and precision is {precision!r}, but both are names.")
     x, weight, bias = operators.autocast(x), operators.autocast(weight), operators.autocast(bias)
     return _operator(x, weight, bias, residual, activation, precision)
 

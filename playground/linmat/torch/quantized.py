@@ -74,6 +74,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     [7.0, 7.0]
     """
 
+    _like: Tensor
     _is_transposed = False
     """Whether `weight` is [in, out], as it was in the module that this one replaced."""
     _form: str | None = None
@@ -208,10 +209,17 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         held: list[Any] = [getattr(self, name) for name in _BUFFERS]
         op = self._operation()
         if is_meta:
-            shapes = [None if each is None else each.shape if each is self.signs else (1, *each.shape[1:]) for each in held]
-            held = [shape and torch.ones(shape, dtype=each.dtype, device="cpu") for each, shape in zip(held, shapes, strict=True)]
+            shapes = [
+                None if each is None else each.shape if each is self.signs else (1, *each.shape[1:]) for each in held
+            ]
+            held = [
+                shape and torch.ones(shape, dtype=each.dtype, device="cpu")
+                for each, shape in zip(held, shapes, strict=True)
+            ]
             op = self._arguments()._replace(codes=held[0]).op()
-        codes, scales, bias, factors, high_codes = (None if each is None else each.detach().cpu().numpy() for each in held)
+        codes, scales, bias, factors, high_codes = (
+            None if each is None else each.detach().cpu().numpy() for each in held
+        )
         packed: Any = codes, high_codes, scales
         state = quantized_state.saved(Contents(op, Packed(*packed), bias, factors))
         tensors = {key: torch.from_numpy(np.ascontiguousarray(values)) for key, values in state.items()}

@@ -57,7 +57,9 @@ class Direct:
         self._uses_blas = any(BlasCall.name in launch[0] for launch in launches)
         self._buffers = [None if size is None else _Lent(_block_for(size)) for size in sizes]
         self._blocks = [lent.block for lent in self._buffers if lent is not None]
-        self._supplied = [lent.block for lent, size in zip(self._buffers, sizes, strict=True) if lent and type(size) is int]
+        self._supplied = [
+            lent.block for lent, size in zip(self._buffers, sizes, strict=True) if lent and type(size) is int
+        ]
         self._stream: Stream | None = None
         if self._uses_blas and lanes.for_graphs is None:
             with backend.context:

@@ -6,7 +6,7 @@ import array
 import itertools
 import json
 from collections.abc import Awaitable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from typing import Any
 
@@ -99,17 +99,12 @@ async def _open_async(full: bool) -> Driver:
 class _Object:
     """The id of a JavaScript object, which is released with the next batch after this is dropped."""
 
-    __slots__ = ("_dropped", "id")
+    __slots__ = ("__del__", "id")
 
     def __init__(self, id: int, dropped: list[int]) -> None:
         self.id = id
-        self._dropped = dropped
-
-    def __del__(self) -> None:
-        try:
-            self._dropped.append(self.id)
-        except AttributeError:  # Ctrl-C stopped __init__.
-            return
+        # A finaliser written in Python would swallow a Ctrl-C that arrived in it.
+        self.__del__ = partial(dropped.append, id)
 
 
 class BrowserDriver:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from ...core.errors import OutOfMemoryError
 from ..sizes import size_class
@@ -14,23 +15,18 @@ _MAX_IDLE_BUFFERS = 512
 
 
 class PooledBuffer:
-    __slots__ = ("_returned", "handle", "size")
+    __slots__ = ("__del__", "handle", "size")
 
     def __init__(self, handle: Handle, size: int, returned: deque[tuple[Handle, int]]) -> None:
         self.handle = handle
         self.size = size
-        self._returned = returned
+        # A finaliser runs in any thread, at any point, so it only leaves a note. One written in Python would also
+        # swallow a Ctrl-C that arrived in it.
+        self.__del__ = partial(returned.append, (handle, size))
 
     @property
     def extent(self) -> tuple[int, int]:
         return id(self), id(self) + 1
-
-    def __del__(self) -> None:
-        # A finaliser runs in any thread, at any point, so it only leaves a note.
-        try:
-            self._returned.append((self.handle, self.size))
-        except AttributeError:  # Ctrl-C stopped __init__.
-            return
 
 
 class Pool:
