@@ -192,7 +192,7 @@ def test_fwht_tensor_edges(cuda, rng, n, dtype):
             assert_exact(out, (base @ transform((x * signs).reshape(rows, len(base), -1))).reshape(x.shape))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((19, 1 << 19), 1), ((1 << 14, 600), 0)], ids=str)
+@pytest.mark.parametrize(("shape", "axis"), [((21, 1 << 19), 1), ((1 << 14, 696), 0)], ids=str)
 def test_fwht_in_pieces(cuda, rng, shape, axis):
     x = integers(rng, *shape)
     y = lm.asarray(x, "float16", cuda)
