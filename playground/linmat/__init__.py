@@ -87,6 +87,7 @@ _MODULE_OF = {
     "load_gguf": ".io.gguf",
     "load_ipython_extension": ".interop.magic",
     "load_safetensors": ".io.safetensors",
+    "safetensors_metadata": ".io.safetensors",
     "quantize": ".layers.quantize",
     "save_safetensors": ".engine.saving",
     "tune": ".ops.tuner",

@@ -1,6 +1,7 @@
 """`quantize` on what transformers and accelerate do to a model."""
 
 import copy
+import importlib.util
 import re
 import warnings
 
@@ -25,7 +26,7 @@ ARCHITECTURES = {
     "gpt_neox": {"intermediate_size": 128},
     "mixtral": {**GATED, "num_local_experts": 3},
     "gpt_oss": {**GATED, "num_local_experts": 3, "num_experts_per_tok": 2},
-    "t5": {"d_ff": 128, "d_kv": 32, "decoder_start_token_id": 0},
+    "t5": {"d_ff": 128, "d_kv": 32, "num_decoder_layers": 1, "decoder_start_token_id": 0},
 }
 IDS = torch.tensor([[5, 9, 33, 70, 2]])
 
@@ -81,6 +82,16 @@ def test_quantization_config_and_loading_without_linmat(tmp_path, monkeypatch):
         auto("llama").from_pretrained(tmp_path / "packed")
 
 
+def test_the_quantiser_registers_when_transformers_comes_second(monkeypatch):
+    from linmat.torch import registration
+
+    called = []
+    monkeypatch.setattr(registration, "pretrained", lambda: called.append(True))
+    spec = registration._AfterRegistry().find_spec("transformers.quantizers.auto", transformers.quantizers.__path__)
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    assert called == [True]
+
+
 def test_accelerates_hooks_before_and_after():
     accelerate = pytest.importorskip("accelerate")
     expected = logits(lt.quantize(tiny("llama")))
@@ -132,7 +143,7 @@ def test_no_write_is_lost(name, mode):
 @pytest.mark.parametrize("options", [{}, {"recipe": "best"}], ids=str)
 def test_a_skeleton_loads_a_state(options, tmp_path):
     def build():
-        return nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 4, bias=False))
+        return nn.Sequential(nn.Linear(64, 32), nn.LayerNorm(32), nn.Linear(32, 4, bias=False))
 
     model, x = lt.quantize(build(), **options), torch.randn(3, 64)
     with torch.device("meta"):

@@ -52,7 +52,16 @@ def gather(
     given = indices.operand(ids, f"{name}: ids")
     shape = tuple(table.shape) if hasattr(table, "shape") else host.coerce(table, f"{name}: table")[0].shape
     checked = not shape or indices.check_range(given, shape[normalize_axis(name, axis, shape)], name, wraps)
-    return look_up(Take(name, axis, wraps, checked, exact=isinstance(table, Array)), (table, given), ids, out, out_dtype, device, like, report)
+    return look_up(
+        Take(name, axis, wraps, checked, exact=isinstance(table, Array)),
+        (table, given),
+        ids,
+        out,
+        out_dtype,
+        device,
+        like,
+        report,
+    )
 
 
 def look_up(

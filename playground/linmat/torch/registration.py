@@ -22,7 +22,9 @@ class _AfterRegistry:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != _REGISTRY:
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        others = (
+            finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, _AfterRegistry)
+        )
         spec: Any = next(filter(None, others), None)
         if spec is None:
             return None

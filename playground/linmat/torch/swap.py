@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +16,8 @@ from ..core import options
 from ..core.errors import ArgumentError, LinmatError, ShapeError
 from ..core.formats import PLANES
 from ..core.progress import bar
+from ..engine import host
+from ..engine.array import Array
 from ..layers import codes
 from ..layers import quantized as layers
 from ..layers.quantize import Settings
@@ -162,6 +165,7 @@ def quantize(
         for name in places[old]:
             standins.put(model, name, new)
     _turn_off_fused_encoders(model)
+    model.register_load_state_dict_pre_hook(_as_tensors)
     _tell_transformers(model, {"bits": int(bits), "group_size": group_size and int(group_size)})
     reports.warn_of_large(model, skipped, keeps_embeddings)
     return model
@@ -180,6 +184,15 @@ def _standing_in(
     finally:
         for name, _, old in named:
             standins.put(model, name, old)
+
+
+def _as_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets the model's float modules load what `load_safetensors` gives. Pickles hold this function's name."""
+    for key, value in state.items():
+        if key.startswith(prefix) and isinstance(value, Array):
+            state[key] = host.to_torch(value._host_bits().copy(), value.dtype)
+        elif key.startswith(prefix) and isinstance(value, np.ndarray):
+            state[key] = torch.from_numpy(value.copy())
 
 
 def _tell_transformers(model: nn.Module, given: dict[str, Any]) -> None:
