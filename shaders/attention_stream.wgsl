@@ -81,25 +81,27 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
   }
 
-#for r in range(ROWS)
-  workgroupBarrier();
+  var found_sums = array(${", ".join(f"sums{r}" for r in range(ROWS))});
+  var found_weights = array(${", ".join(f"vec2f(largest{r}, total{r})" for r in range(ROWS))});
+  for (var r = 0u; r < ${ROWS}u; r++) {
+    workgroupBarrier();
 #for i in range(4)
-  quarters[${i * THREADS}u + thread] = sums${r}[${i}];
+    quarters[${i * THREADS}u + thread] = found_sums[r][${i}];
 #end
-  if (lane == 0u) { team_weights[team] = vec2f(largest${r}, total${r}); }
-  workgroupBarrier();
-  if (team == 0u) {
-    var largest = LOWEST;
-    for (var other = 0u; other < ${TEAMS}u; other++) { largest = max(largest, team_weights[other].x); }
-    var total = 0.0;
-    var sums = vec4f(0.0);
-    for (var other = 0u; other < ${TEAMS}u; other++) {
-      let shrink = weight_of(team_weights[other].x, largest);
-      let theirs = other * ${LANES}u + lane;
-      total += shrink * team_weights[other].y;
-      sums += shrink * vec4f(${", ".join(f"quarters[{i * THREADS}u + theirs]" for i in range(4))});
+    if (lane == 0u) { team_weights[team] = found_weights[r]; }
+    workgroupBarrier();
+    if (team == 0u) {
+      var largest = LOWEST;
+      for (var other = 0u; other < ${TEAMS}u; other++) { largest = max(largest, team_weights[other].x); }
+      var total = 0.0;
+      var sums = vec4f(0.0);
+      for (var other = 0u; other < ${TEAMS}u; other++) {
+        let shrink = weight_of(team_weights[other].x, largest);
+        let theirs = other * ${LANES}u + lane;
+        total += shrink * team_weights[other].y;
+        sums += shrink * vec4f(${", ".join(f"quarters[{i * THREADS}u + theirs]" for i in range(4))});
+      }
+      finish(job, r, lane, sums, largest, total);
     }
-    finish(job, ${r}u, lane, sums, largest, total);
   }
-#end
 }

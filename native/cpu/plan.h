@@ -16,9 +16,9 @@
 typedef ptrdiff_t isize;
 
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
-enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
+enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, BOOL };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
-enum { OK, OUT_OF_MEMORY };
+enum { OK, OUT_OF_MEMORY, OUT_OF_RANGE };
 
 // A batch of matrices in the buffer at `slot`, which is negative if there is none. Steps count elements.
 typedef struct {
@@ -70,6 +70,21 @@ typedef struct {
     Operand x, before, after, out;
 } Transform;
 
+// out = softmax(scale · q @ k.T + mask) @ v. The last batch axis is the `members`, the heads that share their keys.
+typedef struct {
+    double scale;
+    isize causal, members, queries, keys, width, value_width;
+    Batch batch;
+    Operand q, k, v, mask, length, out;
+} Attention;
+
+// Turns the pairs of x. The last batch axis is its `heads`, of which the last 2 · kv_heads go to keys and values.
+typedef struct {
+    isize interleaved, heads, kv_heads, tokens, capacity, pairs, turns_slot;
+    Batch batch;
+    Operand x, positions, keys, values, out;
+} Rope;
+
 // A Python tuple of NumPy arrays. It is immutable and the caller holds it, so it can be read without the GIL.
 typedef const struct Buffers *Buffers;
 
@@ -81,4 +96,6 @@ INLINE isize max(isize a, isize b) { return a > b ? a : b; }
 INLINE isize magnitude(isize a) { return a < 0 ? -a : a; }
 INLINE isize ceil_div(isize a, isize b) { return (a + b - 1) / b; }
 INLINE isize round_up(isize a, isize b) { return ceil_div(a, b) * b; }
-INLINE isize size_of(isize dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT64 ? 8 : 2; }
+INLINE isize size_of(isize dtype) {
+    return dtype == FLOAT32 || dtype == INT32 ? 4 : dtype == FLOAT64 ? 8 : dtype == BOOL ? 1 : 2;
+}

@@ -57,13 +57,36 @@ struct Job {
     const REAL mask = load<REAL>(p, MASKS, index(MASKS, row, key));
     return mask == HIDDEN ? HIDDEN : score + mask;
   }
+};
 
-  // Writes one element of the result of row `i`.
-  INLINE void finish(int i, int col, REAL sum, REAL largest, REAL total) const {
-    if (first_row + i >= rows || col >= VALUE_WIDTH) return;
-    if (!SPLIT) return store(p, index(OUT, row(i), col), average(sum, total));
-    REAL* mine = (REAL*)p.data[OUT] + index(OUT, row(i), part * PART_PITCH);
-    mine[col] = sum;
-    if (col == 0) mine[PART_WEIGHTS] = largest, mine[PART_WEIGHTS + 1] = total;
+// Where the result of row `i` of a job goes.
+struct Result {
+  const Params& p;
+  i64 first;
+  REAL largest, total;
+  bool exists;
+
+  INLINE Result(const Job& job, int i, REAL largest, REAL total)
+      : p(job.p), largest(largest), total(total), exists(job.first_row + i < job.rows) {
+    first = job.index(OUT, job.row(i), SPLIT ? job.part * PART_PITCH : 0);
+  }
+
+  // N neighbouring sums, from a column that N divides.
+  template <int N>
+  INLINE void write(int col, const REAL* sums) const {
+    if (!exists || col >= VALUE_WIDTH) return;
+    const REAL factor = SPLIT ? 1 : average(1, total);
+    Pack<OUT_TYPE, N> run;
+#pragma unroll
+    for (int i = 0; i < N; i++) narrow(run.at[i], sums[i] * factor);
+    OUT_TYPE* row = (OUT_TYPE*)p.data[OUT] + first;
+    if (p.operand[OUT].vector) {
+      store_whole(row + col, run);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i++)
+        if (col + i < VALUE_WIDTH) row[(col + i) * p.operand[OUT].step[COL]] = run.at[i];
+    }
+    if (SPLIT && col == 0) narrow(row[PART_WEIGHTS], largest), narrow(row[PART_WEIGHTS + 1], total);
   }
 };

@@ -3,11 +3,12 @@
 // A team of LANES threads shares a key, each with runs of eight of it. Each team takes its own keys and keeps a softmax
 // of its own, so no thread waits for another warp until the end joins the teams.
 // VECTORS  whether the runs of K and V are whole, contiguous and aligned
+// CLUSTER  if more than 1, the splits of a single row are the blocks of a cluster, and join with no second kernel
 #include "attention.cuh"
 
 constexpr int RUN = 8, WIDEST = WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH;
 constexpr int LANES = WIDEST <= 32 ? 4 : WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
-constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32;
+constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32, COLS = RUN * LANES;
 constexpr int RUNS = (WIDEST + RUN * LANES - 1) / (RUN * LANES), HELD = RUN * RUNS;
 // The keys whose loads a team has in flight.
 constexpr int UNROLL = RUNS > 1 || sizeof(REAL) == 8 ? 1 : ROWS > 1 && sizeof(K_TYPE) > 2 ? 2 : 4;
@@ -30,7 +31,36 @@ INLINE void fetch(const Job& job, int role, i64 key, int lane, Pack<T, RUN> (&ru
   }
 }
 
-KERNEL(THREADS, 1) {
+#if CLUSTER > 1
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) run(const __grid_constant__ Params p);
+
+// Hands a block's result to the first of its cluster, which gets the joined one. Says whether this is that block.
+INLINE bool join_cluster(int part, REAL& sum, REAL& largest, REAL& total) {
+  __shared__ REAL parts[CLUSTER][COLS + 2];
+  // The first block's memory exists only once it has started.
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+  REAL* mine;
+  asm("mapa.u64 %0, %1, 0;" : "=l"(mine) : "l"(parts[part]));
+  if (threadIdx.x < COLS) mine[threadIdx.x] = sum;
+  if (threadIdx.x == 0) mine[COLS] = largest, mine[COLS + 1] = total;
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (part) return false;
+  sum = total = 0;
+#pragma unroll
+  for (int i = 1; i < CLUSTER; i++) largest = fmax(largest, parts[i][COLS]);
+#pragma unroll
+  for (int i = 0; i < CLUSTER; i++) {
+    const REAL share = weight_of(parts[i][COLS], largest);
+    total += share * parts[i][COLS + 1], sum += share * parts[i][threadIdx.x % COLS];
+  }
+  return true;
+}
+#endif
+
+KERNEL(THREADS, BLOCKS) {
+#if CLUSTER > 1
+  asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
   const Job job(p);
   const int team = threadIdx.x / LANES, lane = threadIdx.x % LANES, warp = threadIdx.x / 32;
   const REAL scale = p.alpha;
@@ -88,7 +118,6 @@ KERNEL(THREADS, 1) {
   }
 
   // The teams of a warp join by shuffles, and the warps through shared memory.
-  constexpr int COLS = RUN * LANES;
   __shared__ REAL warp_sums[WARPS][COLS], warp_largest[WARPS], warp_total[WARPS];
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
@@ -113,16 +142,18 @@ KERNEL(THREADS, 1) {
       }
       if (threadIdx.x % 32 == 0) warp_largest[warp] = largest[r], warp_total[warp] = total[r];
       __syncthreads();
-      if (threadIdx.x >= COLS) continue;
       REAL top = LOWEST, weights = 0, sum = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) top = fmax(top, warp_largest[w]);
 #pragma unroll
       for (int w = 0; w < WARPS; w++) {
         const REAL share = weight_of(warp_largest[w], top);
-        weights += share * warp_total[w], sum += share * warp_sums[w][threadIdx.x];
+        weights += share * warp_total[w], sum += share * warp_sums[w][threadIdx.x % COLS];
       }
-      job.finish(r, run * COLS + threadIdx.x, sum, top, weights);
+#if CLUSTER > 1
+      if (!join_cluster(job.part, sum, top, weights)) return;
+#endif
+      if (threadIdx.x < COLS) Result(job, r, top, weights).write<1>(run * COLS + threadIdx.x, &sum);
     }
   }
 }

@@ -37,7 +37,7 @@ STEPS = [
     (32, 8, 128, 8192, 2048),
     (32, 8, 128, 32768, 32768),
 ]
-LAYERS = 16
+LAYERS, CALLS = 32, 128
 NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
 
@@ -90,17 +90,22 @@ class Bench:
         caches = [first + 0 for _ in range(LAYERS if capacity < 10000 else 4)]
         qkv = self.random((heads + 2 * kv_heads, 1, width), "float32")
         position, count = (lm.asarray([n], "int32", self.device) for n in (length - 1, length))
-        attend = lm.capture(lambda x: [lm.attention(x[:heads], c[0], c[1], length=count) for c in caches], qkv)
+        attend = _replay(lambda x, cache: lm.attention(x[:heads], cache[0], cache[1], length=count), qkv, caches)
         expected, _ = attended(*map(_on_host, (qkv[:1], first[0, :1, :length], first[1, :1, :length])))
-        check("attention", _on_host(attend(qkv)[-1][:1]), expected)
-        rotate = lm.capture(lambda x: [lm.rope_and_cache(x, position, c) for c in caches], qkv)
-        attending, rotating = (self.micros(lambda f=f: f(qkv)) / len(caches) for f in (attend, rotate))
+        check("attention", _on_host(attend(qkv)[:1]), expected)
+        rotate = _replay(lambda x, cache: lm.rope_and_cache(x, position, cache), qkv, caches)
+        attending, rotating = (self.micros(lambda f=f: f(qkv)) / CALLS for f in (attend, rotate))
         title = f"{heads} / {kv_heads} × {width}, {length} of {capacity}"
         return title, f"{attending:.1f}", f"{first[:, :, :length].size * 2e-3 / attending:.0f}", f"{rotating:.1f}"
 
     def steps(self):
         header = ("Heads × width, keys", "`attention`, µs", "GB/s", "`rope_and_cache`, µs")
         print_table(header, (self.step(*case) for case in STEPS if self.device.kind != "cpu" or case[3] < 10000))
+
+
+def _replay(function, x, caches):
+    """So many calls that the replay's own cost does not count."""
+    return lm.capture(lambda x: [function(x, caches[i % len(caches)]) for i in range(CALLS)].pop(), x)
 
 
 def _on_host(x):

@@ -22,7 +22,17 @@ def check(result, values, device, **options):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
-    [(1, 1, 64), (1, 131, 64), (3, 70, 80), (1, 2500, 128), (2, 1100, 96), (67, 131, 64), (40, 30, 128), (33, 40, 256)],
+    [
+        (1, 1, 64),
+        (1, 131, 64),
+        (3, 70, 80),
+        (30, 70, 80),
+        (1, 2500, 128),
+        (2, 1100, 96),
+        (67, 131, 64),
+        (40, 30, 128),
+        (33, 40, 256),
+    ],
 )
 def test_grouped_heads_in_every_regime(device, rng, queries, keys, width):
     for dtype in dtypes_of(device) if width == 64 or device.kind != "webgpu" else ["float16"]:
@@ -30,6 +40,15 @@ def test_grouped_heads_in_every_regime(device, rng, queries, keys, width):
         for causal in (False, True):
             with guarded(values[0].shape, dtype, device, lead=8, gap=8) as out:
                 check(lm.attention(*arrays, causal=causal, out=out), values, device, causal=causal)
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(3, 1), (48, 1), (3, 5), (3, 30)])
+def test_a_long_cache_is_split(device, rng, heads, queries):
+    """The last splits get no keys."""
+    values, arrays = operands(rng, device, heads, 1, queries, 2000, 64, "float16")
+    for length in (70, 1999):
+        result = lm.attention(*arrays, causal=True, length=lm.asarray(length, "int32", device))
+        check(result, values, device, causal=True, length=length)
 
 
 @pytest.mark.parametrize("queries", [2, 40])

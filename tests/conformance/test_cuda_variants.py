@@ -9,6 +9,7 @@ import linmat as lm
 from linmat.backends.cuda import tuning
 from linmat.core.dtypes import as_dtype
 
+from .attention_checks import assert_attention
 from .checks import (
     ACTIVATIONS,
     DTYPES,
@@ -180,3 +181,15 @@ def test_more_than_two_to_the_31_elements(cuda, rng):
     assert_exact(lm.fwht(x, norm="backward", out=y)[-3:], transform(last))
     assert_exact(lm.fwht(x[:, ::-1], norm="backward", out=y)[-3:], transform(last[:, ::-1]))
     assert_exact(lm.matmul(narrow, w.astype(np.float16), out=y)[-3:], last @ w.T @ w)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float16", 64), ("bfloat16", 72), ("float16", 128), ("float32", 64), ("float32", 100)]
+)
+def test_the_large_tiles_of_attention(rng, dtype, width):
+    """There are enough rows to fill the card, and neither they nor the keys fill their last tile."""
+    device = open_target("cuda")
+    heads = device.backend.target.multiprocessors
+    values = [normal(rng, heads, tokens, width, dtype=dtype) for tokens in (131, 197, 197)]
+    result = lm.attention(*(lm.asarray(x, dtype, device) for x in values), causal=True)
+    assert_attention(result[-2:], *(x[-2:] for x in values), dtype, causal=True)

@@ -71,7 +71,7 @@ def attention():
     """Each kernel, with each sort of mask and of load."""
     dense, scratch = View.dense, Scratch(6)
     for dtype, queries, keys, width, mask in [
-        (float16, 1, 64, 64, None),
+        (float16, 1, 2048, 64, None),
         (float64, 2, 5000, 7, dense(bool_, (5000,))),
         (float32, 100, 100, 80, dense(float32, (100,))),
         (bfloat16, 100, 100, 64, None),

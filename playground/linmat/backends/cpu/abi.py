@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ...core.dtypes import DType, bfloat16, float16, float32, float64
+from ...core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32
 from ...core.formats import MOST_TABLE_BITS, SHIFTS, BlockFormat
 from ...core.special import erfc_series
 from ...core.view import Shape, View
-from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm
+from ...plan.specs import Attention, Gemm, Hadamard, Quantize, QuantizedGemm, Rope
 from ...plan.symbols import pack
 
 MAX_BATCH_AXES = 6
@@ -19,7 +19,7 @@ ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 """Those that native/cpu/activation.h has in vector form, in the order of its enum."""
 
 _MAX_SERIES = 25
-_DTYPES = (float32, float16, bfloat16, float64)
+_DTYPES = (float32, float16, bfloat16, float64, int32, bool_)
 _ISIZE = "q" if sys.maxsize > 1 << 32 else "i"
 
 Fields: TypeAlias = Iterator[tuple[str, Any]]
@@ -103,3 +103,18 @@ def rounding(spec: Quantize) -> bytes:
 def transform(spec: Hadamard) -> bytes:
     operands = _operands([spec.x, spec.signs_before, spec.signs_after, spec.out])
     return pack([*_doubles(spec.scale), *_integers(*spec.x.shape[-2:]), *_batch(spec.x.shape), *operands])
+
+
+def attention(spec: Attention) -> bytes:
+    *_, members, queries, value_width = spec.out.shape
+    sizes = _integers(int(spec.causal), members, queries, *spec.k.shape[-2:], value_width)
+    operands = _operands([spec.q, spec.k, spec.v, spec.mask, spec.length, spec.out])
+    return pack([*_doubles(spec.scale), *sizes, *_batch(spec.out.shape), *operands])
+
+
+def rope(spec: Rope) -> bytes:
+    *_, heads, tokens, width = spec.x.shape
+    kv_heads, capacity = (0, 0) if spec.keys is None else spec.keys.shape[-3:-1]
+    sizes = _integers(int(spec.interleaved), heads, kv_heads, tokens, capacity, width // 2, spec.turns.slot)
+    operands = _operands([spec.x, spec.positions, spec.keys, spec.values, spec.out])
+    return pack([*sizes, *_batch(spec.x.shape), *operands])

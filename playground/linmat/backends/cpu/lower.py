@@ -14,9 +14,9 @@ from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
 from ...core.view import View, ceil_div
 from ...plan import hadamard, products
-from ...plan.specs import Gemm, Hadamard, Quantize, QuantizedGemm, Scratch, Spec
+from ...plan.specs import Attention, Gemm, Hadamard, Quantize, QuantizedGemm, Rope, Scratch, Spec
 from ..protocol import Frozen, Launch
-from . import abi, lower_quantized, threads
+from . import abi, lower_attention, lower_quantized, threads
 from .kernels import in_numpy
 from .library import Kernels
 
@@ -62,7 +62,15 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
         return [_launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))]
     if isinstance(spec, Quantize):
         return [_launch(target.kernels, "quantize", float32, lower_quantized.rounding_of(spec))]
+    if isinstance(spec, Attention) and (wide := _precision(_floats(spec.out, spec.q, spec.k, spec.v, spec.mask))):
+        return [lower_attention.attention(spec, wide, target.kernels)]
+    if isinstance(spec, Rope) and (wide := _precision(_floats(spec.out, spec.x, spec.keys))):
+        return [lower_attention.rope(spec, wide, target.kernels)]
     return in_numpy(spec, scratch)
+
+
+def _floats(*views: View | None) -> list[View]:
+    return [view for view in views if view is not None and view.dtype.is_float]
 
 
 def _precision(views: Iterable[View]) -> DType | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.dtypes import float32
 from ...core.errors import OutOfMemoryError
@@ -21,32 +21,63 @@ _KEY_CUT = {"k": -2, "v": -2, "mask": -1}
 # Up to this many keys, a second dispatch to join splits costs more than they save.
 _SHORT_CACHE = 1024
 _MAX_SPLITS = 64
-# No workgroup goes through more keys, so that its turn stays short.
-_LONGEST_SPLIT = 1 << 15
+_LEAST_SPLIT = 256
+# No workgroup goes through more keys, so that its turn stays short, and its loops within Mesa's limit.
+_LONGEST_SPLIT = 1 << 14
+# From this many rows on, tiles of them beat streaming.
+_TILED_ROWS = 24
+
+
+class Tile(NamedTuple):
+    """A variant of attention_tiled.wgsl, or with no `keys`, of attention_stream.wgsl."""
+
+    rows: int
+    threads: int = _THREADS
+    keys: int = 0
+    unroll: int = 1
+
+    def workgroup_bytes(self, width: int, value_width: int) -> int:
+        pitch, value_pitch = ceil_div(width, 4) | 1, 8 * ceil_div(value_width, 32)
+        teams = self.threads // 8
+        offers = ceil_div(self.rows // teams, 4) * teams * 9
+        return 16 * (self.rows * (pitch + self.keys // 4 + 1) + self.keys * max(pitch, value_pitch) + offers)
+
+
+_TILES = (Tile(64, 128, 32), Tile(32, 64, 32), Tile(16, 32, 32))
+"""The fastest first."""
+
+
+def _choose(spec: Attention, target: Target) -> Tile:
+    *batch, members, queries, _ = spec.out.shape
+    rows, widths = members * queries, (int(spec.q.shape[-1]), int(spec.v.shape[-1]))
+    if rows >= _TILED_ROWS:
+        for tile in _TILES:
+            if tile.workgroup_bytes(*widths) <= target.limits.workgroup_bytes:
+                return tile
+    few = queries == 1 and math.prod(batch) * rows <= target.tuning.busy
+    return Tile(1 if rows == 1 or max(widths) > 256 or (few and spec.k.shape[-2] <= _SHORT_CACHE) else 4)
 
 
 def attention(spec: Attention, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     views = views_of(spec)
     *batch, members, queries, width = spec.out.shape
     keys = spec.k.shape[-2]
-    wide = max(width, spec.q.shape[-1]) > 256
-    rows = 1 if members * queries == 1 or wide or (queries == 1 and keys <= _SHORT_CACHE) else 4
-    groups = math.prod(batch) * ceil_div(members * queries, rows)
+    tile = _choose(spec, target)
     splits = 1
     if keys > _SHORT_CACHE:
-        splits = max(
-            min(target.tuning.busy // groups, _MAX_SPLITS, ceil_div(keys, 256)), ceil_div(keys, _LONGEST_SPLIT)
-        )
+        groups = math.prod(batch) * ceil_div(members * queries, tile.rows)
+        to_fill = min(target.tuning.busy // groups, _MAX_SPLITS, ceil_div(keys, _LEAST_SPLIT))
+        splits = max(to_fill, ceil_div(keys, _LONGEST_SPLIT))
     stretches = _stretches(views, target)
     if splits == 1 and len(stretches) == 1:
-        yield from _attend(spec, views, rows, 0, None, target)
+        yield from _attend(spec, views, tile, 0, None, target)
         return
     span = splits * part_pitch(width)
     with scratch.borrow(float32, (*batch, members, queries, len(stretches) * span)) as parts:
         for i, (first, count) in enumerate(stretches):
             cut = {name: views[name].narrow(axis, first, count) for name, axis in _KEY_CUT.items() if name in views}
             yield from _attend(
-                spec, {**views, **cut, "out": parts.narrow(-1, i * span, span)}, rows, first, splits, target
+                spec, {**views, **cut, "out": parts.narrow(-1, i * span, span)}, tile, first, splits, target
             )
         yield from _join(spec.out, parts, splits * len(stretches), target)
 
@@ -70,7 +101,7 @@ def _parts(views: dict[str, View], cuts: list[Any], target: Target) -> Iterator[
 
 
 def _attend(
-    spec: Attention, whole: dict[str, View], rows: int, first_key: int, splits: int | None, target: Target
+    spec: Attention, whole: dict[str, View], tile: Tile, first_key: int, splits: int | None, target: Target
 ) -> Iterator[Kernel]:
     """With `splits`, "out" gets what `part_pitch` describes."""
     rank, by_query = spec.out.ndim, [name for name in ("out", "q", "mask") if name in whole]
@@ -78,19 +109,20 @@ def _attend(
     for views, (first_query, *_), _ in _parts(whole, cuts, target):
         *batch, members, queries, _ = views["out"].shape
         keys, widths = views["k"].shape[-2], (int(spec.q.shape[-1]), int(spec.v.shape[-1]))
-        tiles = ceil_div(members * queries, rows)
+        tiles = ceil_div(members * queries, tile.rows)
         params = {"members": members, "rows": members * queries, "tiles": tiles, "splits": splits or 1}
         params.update(first_key=first_key, keys=keys, capacity=spec.k.shape[-2], causal=int(spec.causal))
         params["later"] = spec.out.shape[-2] - 1 - first_query
-        constants = {"THREADS": _THREADS, "ROWS": rows, "WIDTH": widths[0], "VALUE_WIDTH": widths[1]}
-        constants["SPLIT"] = splits is not None
+        constants = {"THREADS": tile.threads, "ROWS": tile.rows, "WIDTH": widths[0], "VALUE_WIDTH": widths[1]}
+        constants.update(KEYS=tile.keys, UNROLL=tile.unroll, SPLIT=splits is not None)
         vectors = [name for name in ("out", "q", "k", "v") if views[name].has_runs(-1, 4)]
         if spec.faults is not None:
             views["out_faults"] = spec.faults.broadcast((1,) * (rank - 1) + spec.faults.shape)
         groups = math.prod(batch) * tiles * (splits or 1)
         flops = 2 * math.prod(batch) * members * queries * keys * sum(widths)
         scalars = {**params, "scale": spec.scale}
-        yield Kernel("attention", "attention_stream.wgsl", constants, views, _AXES, vectors, scalars, groups, flops)
+        name = "attention_tiled" if tile.keys else "attention_stream"
+        yield Kernel(name, f"{name}.wgsl", constants, views, _AXES, vectors, scalars, groups, flops)
 
 
 def _join(out: View, parts: View, splits: int, target: Target) -> Iterator[Kernel]:
