@@ -35,7 +35,8 @@ def check(result, values, device, **options):
     ],
 )
 def test_grouped_heads_in_every_regime(device, rng, queries, keys, width):
-    for dtype in dtypes_of(device) if width == 64 or device.kind != "webgpu" else ["float16"]:
+    # A software adapter takes a second to compile each variant.
+    for dtype in ["float16"] if device.kind == "webgpu" and keys != 131 else dtypes_of(device):
         values, arrays = operands(rng, device, 6, 2, queries, keys, width, dtype)
         for causal in (False, True):
             with guarded(values[0].shape, dtype, device, lead=8, gap=8) as out:

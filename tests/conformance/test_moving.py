@@ -9,7 +9,8 @@ import pytest
 import linmat as lm
 from linmat.engine import plan_cache
 
-from .checks import assert_exact, integers, product, sylvester
+from .attention_checks import assert_attention, rotated
+from .checks import assert_exact, integers, normal, product, sylvester
 from .targets import retargeted
 
 
@@ -49,6 +50,24 @@ def test_a_growing_cache(device, rng, width):
         for t in range(8, 200):
             step(t, 1 / (7 + t))
     assert second.call_count == 0
+
+
+def test_attention_over_a_growing_cache(device, rng):
+    tokens = normal(rng, 10, 60, 64)
+    qkv, cache = lm.asarray(tokens, "float32", device), lm.zeros((2, 2, 60, 64), "float32", device)
+
+    def step(t):
+        q = lm.rope_and_cache(qkv[:, t : t + 1], [t], cache)
+        return lm.attention(q, cache[0], cache[1], length=t + 1), lm.attention(q, *cache[:, :, : t + 1])
+
+    plan_cache.clear()
+    results = [step(t) for t in range(20)]
+    with plans_made() as later:
+        results += [step(t) for t in range(20, 60)]
+    assert later.call_count == 0
+    q, k = np.split(rotated(tokens[:8], np.arange(60)), [6])
+    for each in zip(*results, strict=True):
+        assert_attention(np.concatenate([x.numpy() for x in each], axis=1), q, k, tokens[8:], causal=True)
 
 
 X = np.arange(24 * 64, dtype=np.float32).reshape(24, 64) % 7 - 3

@@ -19,6 +19,8 @@ from ..plan.rotary import Rotate, RotateAndCache
 from . import ids as indices
 
 _USUAL_BASE = 10000.0
+# Its negative powers must stay finite.
+_LEAST_BASE = 1e-300
 _MAX_SCALE = float(np.finfo(np.float32).max) / 2
 
 
@@ -151,8 +153,8 @@ def _rotation(name: str, base: Any, interleaved: Any, frequencies: Any) -> Rotat
 
 @lru_cache(maxsize=64)
 def _checked_rotation(name: str, base: float, frequencies: bytes | None, interleaved: bool) -> Rotate:
-    if options.finite(name, "base", base) < 1e-30:
-        raise ArgumentError(f"{name}: base is {base} but must be positive.")
+    if options.finite(name, "base", base) < _LEAST_BASE:
+        raise ArgumentError(f"{name}: base is {base} but must be positive, and at least {_LEAST_BASE}.")
     if frequencies is not None and base != _USUAL_BASE:
         raise ArgumentError(f"{name} was given both base and frequencies, which replace it. Pass one of them.")
     if frequencies is not None and not np.isfinite(np.frombuffer(frequencies)).all():

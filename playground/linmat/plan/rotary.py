@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +27,13 @@ class Turns(NamedTuple):
 
     @property
     def matrix(self) -> NDArray:
-        radians = np.frombuffer(self.frequencies).tolist()
-        fixed = [round(Fraction(frequency) / _TURN * 2**64) % 2**64 for frequency in radians]
-        return np.array(fixed, "<u8").view("<i4").reshape(-1, 2)
+        return _in_fixed_point(self.frequencies)
+
+
+@lru_cache(maxsize=16)
+def _in_fixed_point(frequencies: bytes) -> NDArray:
+    fixed = [round(Fraction(radians) / _TURN * 2**64) % 2**64 for radians in np.frombuffer(frequencies).tolist()]
+    return np.array(fixed, "<u8").view("<i4").reshape(-1, 2)
 
 
 class Rotate(NamedTuple):

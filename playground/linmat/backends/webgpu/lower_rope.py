@@ -34,7 +34,7 @@ def rope(spec: Rope, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     if all(splitting.fits(view, target) for view in (*whole.values(), cache)):
         views = {name: view.insert_axis(0) for name, view in whole.items()}
         views.update(out_cache=cache, out_faults=spec.faults)
-        yield _kernel(spec, views, {"kv_heads": cache.shape[-3], "capacity": cache.shape[-2]})
+        yield _kernel(spec, views, {"kv_heads": cache.shape[-3], "capacity": cache.shape[-2], "to_values": apart})
         return
     for part in unfused(spec, scratch):
         yield from rope(part, target, scratch) if isinstance(part, Rope) else gather(part, target)
@@ -49,8 +49,6 @@ def _kernel(spec: Rope, views: dict[str, View], sizes: dict[str, int]) -> Kernel
     vectors = [name for name, view in views.items() if width % 8 == 0 and view.has_runs(-1, 4) and "faults" not in name]
     views = {**views, "turns": spec.turns}
     views = {name: view.broadcast((1,) * (out.ndim - view.ndim) + view.shape) for name, view in views.items()}
-    if sizes:
-        params["to_values"] = spec.values.offset - spec.keys.offset if spec.keys and spec.values else 0
     constants = {"THREADS": _THREADS, "INTERLEAVED": spec.interleaved}
     axes = ["head", "token", "col"]
     return Kernel("rope", "rope.wgsl", constants, views, axes, vectors, params, ceil_div(runs, _THREADS))
