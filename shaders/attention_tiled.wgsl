@@ -1,32 +1,48 @@
-// Attention for many rows. The queries stay in workgroup memory, and tiles of KEYS keys and then of values pass through.
+// Attention for many rows. The queries stay in workgroup memory, and tiles of 32 keys and then of values pass through.
 //
 // A team of eight threads owns some of the rows. Each of its threads has every eighth of their scores, and every eighth
 // run of their sums. The team shares its largest scores and its weights through workgroup memory.
 //
-// UNROLL  how many runs of the depth, or of the weights, one turn of a loop takes
+// UNROLL  how many runs of the weights one turn of a loop takes: 1, 2, 4 or 8
 #include "attention.wgsl"
-#let TEAMS = THREADS // 8
-#let OWN, OWN_KEYS, OWN_RUNS = range(ROWS // TEAMS), range(KEYS // 8), range(-(-VALUE_RUNS // 8))
-// Odd pitches put the rows on different memory banks.
-#let PITCH, VALUE_PITCH, WEIGHT_PITCH = RUNS | 1, 8 * len(OWN_RUNS), KEYS // 4 + 1
-#let TILES = dict(k=(RUNS, PITCH), v=(VALUE_RUNS, VALUE_PITCH))
-#let SHARE = dict(k=range(0, KEYS * RUNS, THREADS), v=range(0, KEYS * VALUE_RUNS, THREADS))
-
-var<workgroup> queries: array<vec4f, ${ROWS * PITCH}>;
-var<workgroup> tile: array<vec4f, ${KEYS * max(PITCH, VALUE_PITCH)}>;
-var<workgroup> weights: array<vec4f, ${ROWS * WEIGHT_PITCH}>;
-// A number from each thread for each of its rows, four rows to an element.
+#let KEYS, TEAMS = 32, THREADS // 8
+#let OWN, OWN_KEYS, OWN_RUNS = range(ROWS // TEAMS), range(4), range(-(-VALUE_RUNS // 8))
 #let QUADS = range(-(-len(OWN) // 4))
-var<workgroup> offers: array<vec4f, ${len(QUADS) * TEAMS * 9}>;
+#let DEPTHS = UNROLL * len(OWN_RUNS)
+#let TURNS = -(-RUNS // DEPTHS)
+#let TILE_RUNS = dict(k=TURNS * DEPTHS, v=8 * len(OWN_RUNS))
+#let SHARE = dict(k=range(0, KEYS * TILE_RUNS["k"], THREADS), v=range(0, KEYS * TILE_RUNS["v"], THREADS))
 
-#for name, (runs, pitch) in TILES.items()
+// What one team or one lane reads, by the turns of a loop. Within a turn the indices are constants, so that they need no
+// bounds checks. The padding puts neighbours on different memory banks.
+#let shapes = dict(Queries=(TURNS, DEPTHS * len(OWN)), Weights=(8 // UNROLL, UNROLL * len(OWN)))
+#for name, (turns, runs) in dict(shapes, Column=(max(TURNS, 8 // UNROLL), 4 * DEPTHS)).items()
+struct ${name} {
+  at: array<array<vec4f, ${runs}>, ${turns}>,
+  padding: vec4f,
+}
+#end
+var<workgroup> queries: array<Queries, ${TEAMS}>;
+var<workgroup> weights: array<Weights, ${TEAMS}>;
+var<workgroup> tile: array<Column, 8>;
+// A number from each thread of a team for each of its rows, four rows to an element.
+var<workgroup> offers: array<array<vec4f, ${8 * len(QUADS) + 1}>, ${TEAMS}>;
+
+#for name, runs in TILE_RUNS.items()
 // Run `i` of a tile. Keys past the end may hold anything, so the last one stands in. Spare threads repeat others' work.
 fn ${name}_share(job: Job, first: u32, end: u32, i: u32) -> vec4u {
   return ${name}_run(job, min(first + i / ${runs}u % ${KEYS}u, end - 1u), i % ${runs}u);
 }
 
 fn ${name}_stash(i: u32, bits: vec4u) {
-  tile[i / ${runs}u % ${KEYS}u * ${pitch}u + i % ${runs}u] = ${name}_decode(bits);
+  let key = i / ${runs}u % ${KEYS}u;
+  let run = i % ${runs}u;
+#if name == "k"
+  tile[key % 8u].at[run / ${DEPTHS}u][key / 8u * ${DEPTHS}u + run % ${DEPTHS}u] = k_decode(bits);
+#else
+  let within = key / 8u * ${DEPTHS}u + key % ${UNROLL}u * ${len(OWN_RUNS)}u + run / 8u;
+  tile[run % 8u].at[key % 8u / ${UNROLL}u][within] = v_decode(bits);
+#end
 }
 #end
 
@@ -34,10 +50,17 @@ fn ${name}_stash(i: u32, bits: vec4u) {
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   if (group_index(id) >= p.groups) { return; }
   let job = job_of(group_index(id));
-  let team = thread / 8u;
-  let lane = thread % 8u;
-  for (var i = thread; i < ${ROWS * RUNS}u; i += ${THREADS}u) {
-    queries[i / ${RUNS}u * ${PITCH}u + i % ${RUNS}u] = query_run(job, row_of(job, i / ${RUNS}u), i % ${RUNS}u);
+  // Neighbouring threads share their keys, and those two apart their queries. NVIDIA's GPUs read both twice as fast.
+  let team = thread / 16u * 2u + thread % 2u;
+  let lane = thread / 2u % 8u;
+#for r in OWN
+  let row${r} = row_of(job, ${r * TEAMS}u + team);
+  let seen${r} = keys_seen(job, row${r});
+#end
+  for (var run = lane; run < ${TILE_RUNS["k"]}u; run += 8u) {
+#for r in OWN
+    queries[team].at[run / ${DEPTHS}u][${r * DEPTHS}u + run % ${DEPTHS}u] = query_run(job, row${r}, run);
+#end
   }
 #for quad in QUADS
   var largest${quad} = vec4f(LOWEST);
@@ -69,14 +92,13 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     var score${r}_${j} = 0.0;
 #end
 #end
-#let depths = max(n for n in range(1, UNROLL + 1) if RUNS % n == 0)
-    for (var run = 0u; run < ${RUNS}u; run += ${depths}u) {
-#for u in range(depths)
+    for (var turn = 0u; turn < ${TURNS}u; turn++) {
+#for u in range(DEPTHS)
 #for j in OWN_KEYS
-      let k${u}_${j} = tile[lane * ${PITCH}u + run + ${8 * j * PITCH + u}u];
+      let k${u}_${j} = tile[lane].at[turn][${j * DEPTHS + u}];
 #end
 #for r in OWN
-      let q${u}_${r} = queries[team * ${PITCH}u + run + ${r * TEAMS * PITCH + u}u];
+      let q${u}_${r} = queries[team].at[turn][${r * DEPTHS + u}];
 #for x in "xyzw"
 #for j in OWN_KEYS
       score${r}_${j} = fma(q${u}_${r}.${x}, k${u}_${j}.${x}, score${r}_${j});
@@ -88,9 +110,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 
     if (first + ${KEYS}u > seen_by_all) {
 #for r in OWN
-      let row${r} = row_of(job, ${r * TEAMS}u + team);
 #for j in OWN_KEYS
-      score${r}_${j} = score_of(job, row${r}, keys_seen(job, row${r}), first + ${8 * j}u + lane, score${r}_${j});
+      score${r}_${j} = score_of(job, row${r}, seen${r}, first + ${8 * j}u + lane, score${r}_${j});
 #end
 #end
     } else {
@@ -107,7 +128,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     top${quad}[${r % 4}] = max(top${quad}[${r % 4}], score${r}_${j});
 #end
 #end
-    offers[(${quad * TEAMS}u + team) * 9u + lane] = top${quad};
+    offers[team][${8 * quad}u + lane] = top${quad};
 #end
     workgroupBarrier();
 
@@ -119,17 +140,15 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #for quad in QUADS
 #for other in range(8)
-    top${quad} = max(top${quad}, offers[(${quad * TEAMS}u + team) * 9u + ${other}u]);
+    top${quad} = max(top${quad}, offers[team][${8 * quad + other}]);
 #end
     let shrink${quad} = exp(largest${quad} - top${quad});
     largest${quad} = top${quad};
     total${quad} *= shrink${quad};
 #for r in OWN[4 * quad : 4 * quad + 4]
-#for j in OWN_KEYS[::4]
-    let found${r}_${j} = exp(vec4f(${", ".join(f"score{r}_{j + i}" for i in range(4))}) - top${quad}[${r % 4}]);
-    total${quad}[${r % 4}] += (found${r}_${j}.x + found${r}_${j}.y) + (found${r}_${j}.z + found${r}_${j}.w);
-    weights[team * ${WEIGHT_PITCH}u + lane + ${r * TEAMS * WEIGHT_PITCH + 2 * j}u] = found${r}_${j};
-#end
+    let found${r} = exp(vec4f(${", ".join(f"score{r}_{j}" for j in OWN_KEYS)}) - top${quad}[${r % 4}]);
+    total${quad}[${r % 4}] += (found${r}.x + found${r}.y) + (found${r}.z + found${r}.w);
+    weights[team].at[lane / ${UNROLL}u][${r * UNROLL}u + lane % ${UNROLL}u] = found${r};
 #for c in OWN_RUNS
     sums${r}_${c} *= shrink${quad}[${r % 4}];
 #end
@@ -138,16 +157,14 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     workgroupBarrier();
 
     // A run of weights is for keys that are eight apart.
-#let turn = min(UNROLL, 8)
-    for (var run = 0u; run < ${KEYS // 4}u; run += ${turn}u) {
-      let first_value = (run / 8u * 32u + run % 8u) * ${VALUE_PITCH}u + lane;
-#for u in range(turn)
+    for (var turn = 0u; turn < ${8 // UNROLL}u; turn++) {
+#for u in range(UNROLL)
 #for r in OWN
-      let weight${u}_${r} = weights[team * ${WEIGHT_PITCH}u + run + ${r * TEAMS * WEIGHT_PITCH + u}u];
+      let weight${u}_${r} = weights[team].at[turn][${r * UNROLL + u}];
 #end
-#for j in range(4)
+#for j in OWN_KEYS
 #for c in OWN_RUNS
-      let v${u}_${j}_${c} = tile[first_value + ${(8 * j + u) * VALUE_PITCH + 8 * c}u];
+      let v${u}_${j}_${c} = tile[lane].at[turn][${j * DEPTHS + u * len(OWN_RUNS) + c}];
 #for r in OWN
       sums${r}_${c} = fma(vec4f(weight${u}_${r}[${j}]), v${u}_${j}_${c}, sums${r}_${c});
 #end
@@ -158,11 +175,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   }
 
 #for quad in QUADS
-  offers[(${quad * TEAMS}u + team) * 9u + lane] = total${quad};
+  offers[team][${8 * quad}u + lane] = total${quad};
 #end
   workgroupBarrier();
 #for quad in QUADS
-  let whole${quad} = ${" + ".join(f"offers[({quad * TEAMS}u + team) * 9u + {other}u]" for other in range(8))};
+  let whole${quad} = ${" + ".join(f"offers[team][{8 * quad + other}]" for other in range(8))};
 #for r in OWN[4 * quad : 4 * quad + 4]
 #for c in OWN_RUNS
   finish(job, ${r * TEAMS}u + team, ${8 * c}u + lane, sums${r}_${c}, largest${quad}[${r % 4}], whole${quad}[${r % 4}]);

@@ -12,6 +12,7 @@ constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32, COLS = RUN * LANES;
 constexpr int RUNS = (WIDEST + RUN * LANES - 1) / (RUN * LANES), HELD = RUN * RUNS;
 // The keys whose loads a team has in flight.
 constexpr int UNROLL = RUNS > 1 || sizeof(REAL) == 8 ? 1 : ROWS > 1 && sizeof(K_TYPE) > 2 ? 2 : 4;
+constexpr int ALONE_KEYS = 2 * TEAMS * UNROLL;
 
 INLINE int column(int lane, int held) { return (held / RUN * LANES + lane) * RUN + held % RUN; }
 
@@ -58,10 +59,21 @@ INLINE bool join_cluster(int part, REAL& sum, REAL& largest, REAL& total) {
 #endif
 
 KERNEL(THREADS, BLOCKS) {
-#if CLUSTER > 1
-  asm volatile("barrier.cluster.arrive.relaxed;");
-#endif
   const Job job(p);
+  const i64 end = job.seen(job.row(ROWS - 1)), start = job.part * TEAMS * UNROLL;
+  // One block is done with so few keys sooner than a cluster could join.
+  const bool alone = CLUSTER > 1 && end <= ALONE_KEYS;
+  if (alone && job.part) return;
+#if CLUSTER > 1
+  if (!alone) asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+  if (SPLIT && start >= end) {
+    const REAL zero = 0;
+    for (int i = threadIdx.x; i < ROWS * VALUE_WIDTH; i += THREADS)
+      Result(job, i / VALUE_WIDTH, LOWEST, 0).write<1>(i % VALUE_WIDTH, &zero);
+    return;
+  }
+
   const int team = threadIdx.x / LANES, lane = threadIdx.x % LANES, warp = threadIdx.x / 32;
   const REAL scale = p.alpha;
   Row rows[ROWS];
@@ -77,8 +89,7 @@ KERNEL(THREADS, BLOCKS) {
         q[r][i] = column(lane, i) < WIDTH ? widen(data[job.index(Q, rows[r], column(lane, i))]) : 0;
   });
 
-  const i64 end = seen[ROWS - 1];
-  for (i64 first = job.part * TEAMS * UNROLL; first < end; first += p.code * TEAMS * UNROLL) {
+  for (i64 first = start; first < end; first += (alone ? 1 : p.code) * TEAMS * UNROLL) {
     Pack<K_TYPE, RUN> k[UNROLL][RUNS];
     Pack<V_TYPE, RUN> v[UNROLL][RUNS];
     // Keys past the end may hold anything, so the last one stands in.
@@ -151,7 +162,7 @@ KERNEL(THREADS, BLOCKS) {
         weights += share * warp_total[w], sum += share * warp_sums[w][threadIdx.x % COLS];
       }
 #if CLUSTER > 1
-      if (!join_cluster(job.part, sum, top, weights)) return;
+      if (!alone && !join_cluster(job.part, sum, top, weights)) return;
 #endif
       if (threadIdx.x < COLS) Result(job, r, top, weights).write<1>(run * COLS + threadIdx.x, &sum);
     }

@@ -46,7 +46,8 @@ KERNEL(THREADS, BLOCKS) {
   extern __shared__ Run queries[];
   Run *keys = queries + ROWS * PITCH, *values = keys + KEYS * PITCH, *weights = values + KEYS * VALUE_PITCH;
   const Job job(p);
-  const int team = threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  // Neighbouring threads share their keys, and those two apart their queries. Both then take half the time to read.
+  const int team = threadIdx.x / 16 * 2 + threadIdx.x % 2, lane = threadIdx.x / 2 % LANES;
   const i64 end = job.seen(job.row(ROWS - 1)), seen_by_all = job.seen(job.row(0));
   const float scale = p.alpha;
   Transit<K_TYPE, WIDTH, K> next_keys;
@@ -101,7 +102,7 @@ KERNEL(THREADS, BLOCKS) {
       }
       float top = fmaxf(fmaxf(fmaxf(score[0], score[1]), fmaxf(score[2], score[3])), largest[r]);
 #pragma unroll
-      for (int step = 1; step < LANES; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
+      for (int step = 2; step <= LANES; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
       const float shrink = weight_of(largest[r], top);
       largest[r] = top, total[r] *= shrink;
 #pragma unroll
@@ -130,7 +131,7 @@ KERNEL(THREADS, BLOCKS) {
 #pragma unroll
   for (int r = 0; r < OWN; r++) {
 #pragma unroll
-    for (int step = 1; step < LANES; step *= 2) total[r] += __shfl_xor_sync(~0u, total[r], step);
+    for (int step = 2; step <= LANES; step *= 2) total[r] += __shfl_xor_sync(~0u, total[r], step);
     const Result result(job, r * TEAMS + team, largest[r], total[r]);
 #pragma unroll
     for (int run = 0; run < OWN_RUNS; run++) result.write<4>(4 * (run * LANES + lane), sums[r][run]);

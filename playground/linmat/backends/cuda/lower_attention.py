@@ -19,9 +19,8 @@ _THREADS = 256
 _SHORT_CACHE = 1024
 _MAX_SPLITS = 64
 _LEAST_SPLIT = 256
-_CLUSTER = 8
-# In a cluster each head reads its keys and values by itself. Past this many elements, sharing them gains more.
-_CLUSTER_READS = 1 << 25
+# In a cluster each head reads its keys and values by itself. Past this many elements a block, more splits gain more.
+_CLUSTER_READS = 1 << 17
 # From this many rows on, tiles of them beat streaming.
 _TENSOR_ROWS, _TILED_ROWS = 8, 24
 
@@ -72,10 +71,13 @@ def _choose(spec: Attention, wide: DType, target: Target) -> Choice:
     few = queries == 1 and heads <= 2 * target.multiprocessors
     if few and keys <= _LEAST_SPLIT:
         return _streaming(spec, 1)
-    fills_once = heads * _CLUSTER <= 2 * target.multiprocessors
-    if target.capability >= 90 and few and fills_once and heads * keys * sum(widths) <= _CLUSTER_READS:
-        return _streaming(spec, 1, _CLUSTER)
-    return _streaming(spec, 1 if rows == 1 or (few and keys <= _SHORT_CACHE) else 4)
+    if target.capability >= 90 and few:
+        cluster = next((size for size in (8, 4, 2) if heads * size <= target.multiprocessors), 1)
+        if cluster > 1 and keys * sum(widths) <= cluster * _CLUSTER_READS:
+            return _streaming(spec, 1, cluster)
+    if rows == 1 or (few and keys <= _SHORT_CACHE):
+        return _streaming(spec, 1)
+    return _streaming(spec, 2 if rows <= 4 else 4)
 
 
 def _suits_tensor_cores(spec: Attention, target: Target) -> bool:
@@ -99,7 +101,9 @@ def _tensor_tile(spec: Attention, rows: int, keys: int, warps: int, blocks: int)
 
 
 def _tiled(spec: Attention, width: int, value_width: int, plenty: bool) -> Choice:
-    rows = 32 if not plenty or value_width > 128 else 128 if max(width, value_width) <= 64 else 64
+    if not plenty:
+        return _tiled_tile(spec, 16, threads=64, blocks=4)
+    rows = 32 if value_width > 128 else 128 if max(width, value_width) <= 64 else 64
     return _tiled_tile(spec, rows, threads=128, blocks=2)
 
 
@@ -111,7 +115,7 @@ def _tiled_tile(spec: Attention, rows: int, threads: int, blocks: int) -> Choice
 
 def _streaming(spec: Attention, rows: int, cluster: int = 1) -> Choice:
     defines = {**_loads(spec, 8), "THREADS": _THREADS, "CLUSTER": cluster}
-    return Choice("attention_stream", rows, _THREADS, 2 if rows == 1 else 1, defines, cluster=cluster)
+    return Choice("attention_stream", rows, _THREADS, 2 if rows <= 2 else 1, defines, cluster=cluster)
 
 
 def _loads(spec: Attention, run: int) -> dict[str, object]:

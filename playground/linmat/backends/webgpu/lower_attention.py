@@ -26,36 +26,41 @@ _LEAST_SPLIT = 256
 _LONGEST_SPLIT = 1 << 14
 # From this many rows on, tiles of them beat streaming.
 _TILED_ROWS = 24
+# Each head reads its keys and values by itself up to this many elements in all. Past that, sharing them gains more.
+_LONE_READS = 1 << 24
 
 
 class Tile(NamedTuple):
-    """A variant of attention_tiled.wgsl, or with no `keys`, of attention_stream.wgsl."""
+    """A variant of attention_tiled.wgsl, or with no `unroll`, of attention_stream.wgsl."""
 
     rows: int
     threads: int = _THREADS
-    keys: int = 0
-    unroll: int = 1
+    unroll: int = 0
 
     def workgroup_bytes(self, width: int, value_width: int) -> int:
-        pitch, value_pitch = ceil_div(width, 4) | 1, 8 * ceil_div(value_width, 32)
-        teams = self.threads // 8
-        offers = ceil_div(self.rows // teams, 4) * teams * 9
-        return 16 * (self.rows * (pitch + self.keys // 4 + 1) + self.keys * max(pitch, value_pitch) + offers)
+        teams, own_runs = self.threads // 8, ceil_div(value_width, 32)
+        runs = ceil_div(width, 4 * self.unroll * own_runs) * self.unroll * own_runs
+        offers = teams * (8 * ceil_div(self.rows // teams, 4) + 1)
+        return 16 * (self.rows * (runs + 8) + 2 * teams + 32 * max(runs, 8 * own_runs) + 8 + offers)
 
 
-_TILES = (Tile(64, 128, 32), Tile(32, 64, 32), Tile(16, 32, 32))
-"""The fastest first."""
+# The fastest first, for heads up to 64 wide, for wider ones, and for rows too few to fill a GPU with those.
+_NARROW_TILES = (Tile(32, 64, 2), Tile(16, 32, 1))
+_WIDE_TILES = (Tile(32, 128, 1), Tile(16, 64, 1))
+_SMALL_TILE = Tile(16, 64, 2)
 
 
 def _choose(spec: Attention, target: Target) -> Tile:
     *batch, members, queries, _ = spec.out.shape
-    rows, widths = members * queries, (int(spec.q.shape[-1]), int(spec.v.shape[-1]))
+    rows, keys, widths = members * queries, spec.k.shape[-2], (int(spec.q.shape[-1]), int(spec.v.shape[-1]))
+    heads = math.prod(batch) * rows
     if rows >= _TILED_ROWS:
-        for tile in _TILES:
+        tiles = _WIDE_TILES if max(widths) > 64 else _NARROW_TILES
+        for tile in tiles if heads >= 64 * target.tuning.busy else (_SMALL_TILE, *tiles):
             if tile.workgroup_bytes(*widths) <= target.limits.workgroup_bytes:
                 return tile
-    few = queries == 1 and math.prod(batch) * rows <= target.tuning.busy
-    return Tile(1 if rows == 1 or max(widths) > 256 or (few and spec.k.shape[-2] <= _SHORT_CACHE) else 4)
+    few = queries == 1 and heads <= target.tuning.busy and heads * keys * sum(widths) <= _LONE_READS
+    return Tile(1 if rows == 1 or max(widths) > 256 or few else 4)
 
 
 def attention(spec: Attention, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -114,14 +119,14 @@ def _attend(
         params.update(first_key=first_key, keys=keys, capacity=spec.k.shape[-2], causal=int(spec.causal))
         params["later"] = spec.out.shape[-2] - 1 - first_query
         constants = {"THREADS": tile.threads, "ROWS": tile.rows, "WIDTH": widths[0], "VALUE_WIDTH": widths[1]}
-        constants.update(KEYS=tile.keys, UNROLL=tile.unroll, SPLIT=splits is not None)
+        constants.update(UNROLL=tile.unroll, SPLIT=splits is not None)
         vectors = [name for name in ("out", "q", "k", "v") if views[name].has_runs(-1, 4)]
         if spec.faults is not None:
             views["out_faults"] = spec.faults.broadcast((1,) * (rank - 1) + spec.faults.shape)
         groups = math.prod(batch) * tiles * (splits or 1)
         flops = 2 * math.prod(batch) * members * queries * keys * sum(widths)
         scalars = {**params, "scale": spec.scale}
-        name = "attention_tiled" if tile.keys else "attention_stream"
+        name = "attention_tiled" if tile.unroll else "attention_stream"
         yield Kernel(name, f"{name}.wgsl", constants, views, _AXES, vectors, scalars, groups, flops)
 
 
