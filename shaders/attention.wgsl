@@ -1,5 +1,5 @@
 // What the attention shaders share. A row is one query of one head. The rows of all the heads that share keys are taken
-// together, query by query, and a workgroup does ROWS of them. With p.splits, it does only every so many tiles of keys.
+// together, query by query, and a workgroup does ROWS of them. With p.splits, it takes every p.splits-th tile of keys.
 //
 // WIDTH, VALUE_WIDTH  of a key and of a value
 // SPLIT               whether "out" gets a part for each split, which attention_join.wgsl finishes

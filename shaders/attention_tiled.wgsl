@@ -4,6 +4,7 @@
 // run of their sums. The team shares its largest scores and its weights through workgroup memory.
 //
 // UNROLL  how many runs of the weights one turn of a loop takes: 1, 2, 4 or 8
+// PACKED  whether the queries are vectors of halves that stay so, two runs to an element
 #include "attention.wgsl"
 #let KEYS, TEAMS = 32, THREADS // 8
 #let OWN, OWN_KEYS, OWN_RUNS = range(ROWS // TEAMS), range(4), range(-(-VALUE_RUNS // 8))
@@ -13,12 +14,12 @@
 #let TILE_RUNS = dict(k=TURNS * DEPTHS, v=8 * len(OWN_RUNS))
 #let SHARE = dict(k=range(0, KEYS * TILE_RUNS["k"], THREADS), v=range(0, KEYS * TILE_RUNS["v"], THREADS))
 
-// What one team or one lane reads, by the turns of a loop. Within a turn the indices are constants, so that they need no
+// What one team or one lane reads, by the turns of a loop. Within a turn the indices are constants, which need no
 // bounds checks. The padding puts neighbours on different memory banks.
-#let shapes = dict(Queries=(TURNS, DEPTHS * len(OWN)), Weights=(8 // UNROLL, UNROLL * len(OWN)))
+#let shapes = dict(Queries=(TURNS, (DEPTHS >> PACKED) * len(OWN)), Weights=(8 // UNROLL, UNROLL * len(OWN)))
 #for name, (turns, runs) in dict(shapes, Column=(max(TURNS, 8 // UNROLL), 4 * DEPTHS)).items()
 struct ${name} {
-  at: array<array<vec4f, ${runs}>, ${turns}>,
+  at: array<array<${"vec4u" if PACKED and name == "Queries" else "vec4f"}, ${runs}>, ${turns}>,
   padding: vec4f,
 }
 #end
@@ -46,6 +47,15 @@ fn ${name}_stash(i: u32, bits: vec4u) {
 }
 #end
 
+#if PACKED
+// The bits of two runs of a query, with zeros past its end.
+fn query_pair(job: Job, row: vec2u, pair: u32) -> vec4u {
+  let runs = 2u * pair + vec4u(0u, 0u, 1u, 1u);
+  let at = job.at.q + row.x * p.q_member + row.y * p.q_token + 4u * min(runs, vec4u(${RUNS - 1}u));
+  return select(vec4u(0u), vec4u(q_fetch(at.x, 1u, 3u).xy, q_fetch(at.z, 1u, 3u).xy), runs < vec4u(${RUNS}u));
+}
+#end
+
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   if (group_index(id) >= p.groups) { return; }
@@ -57,9 +67,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let row${r} = row_of(job, ${r * TEAMS}u + team);
   let seen${r} = keys_seen(job, row${r});
 #end
-  for (var run = lane; run < ${TILE_RUNS["k"]}u; run += 8u) {
+#let held = DEPTHS >> PACKED
+  for (var i = lane; i < ${TURNS * held}u; i += 8u) {
 #for r in OWN
-    queries[team].at[run / ${DEPTHS}u][${r * DEPTHS}u + run % ${DEPTHS}u] = query_run(job, row${r}, run);
+    queries[team].at[i / ${held}u][${r * held}u + i % ${held}u] = ${"query_pair" if PACKED else "query_run"}(job, row${r}, i);
 #end
   }
 #for quad in QUADS
@@ -98,7 +109,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
       let k${u}_${j} = tile[lane].at[turn][${j * DEPTHS + u}];
 #end
 #for r in OWN
-      let q${u}_${r} = queries[team].at[turn][${r * DEPTHS + u}];
+#if PACKED
+      let q${u}_${r} = q_decode(queries[team].at[turn][${r * held + u // 2}].${"zwzw" if u % 2 else "xyxy"});
+#else
+      let q${u}_${r} = queries[team].at[turn][${r * held + u}];
+#end
 #for x in "xyzw"
 #for j in OWN_KEYS
       score${r}_${j} = fma(q${u}_${r}.${x}, k${u}_${j}.${x}, score${r}_${j});

@@ -1,5 +1,5 @@
-// The rotary embedding. Each thread turns four pairs. With "out_cache", the last 2 · p.kv_heads heads of x are keys and
-// values, which go to the row of the cache that their position names. Without "x", it works in place.
+// The rotary embedding. Each thread turns four pairs. With "out_cache", the last 2 · p.kv_heads heads of x are keys
+// and values, which go to the row of the cache that their position names. Without "x", it works in place.
 //
 // INTERLEAVED  whether a pair is two neighbours, rather than one element from each half of a row
 #include "common.wgsl"

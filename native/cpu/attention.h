@@ -15,7 +15,8 @@ typedef struct {
 } Bands;
 
 // c += a @ b, for `rows` rows of a. The columns are padded to ATTENTION_COLS.
-INLINE void add_rows(int rows, real *c, isize c_pitch, const real *a, isize a_pitch, const real *b, isize depth, isize cols) {
+INLINE void add_rows(int rows, real *c, isize c_pitch, const real *a, isize a_pitch, const real *b, isize depth,
+                     isize cols) {
     for (isize col = 0; col < cols; col += ATTENTION_COLS) {
         vec sums[ATTENTION_ROWS][2] = {0};
         NO_UNROLL for (isize k = 0; k < depth; k++) {
@@ -130,8 +131,10 @@ static void attention_task(const void *context, isize first_task, isize last_tas
                 if (count <= 0) continue;
                 clear(scores, some * ATTENTION_KEYS);
                 add_product(some, scores, ATTENTION_KEYS, queries + row * q_pitch, q_pitch, keys, p->width, count);
-                for (isize i = 0; i < some; i++)
-                    weigh(&softmax[row + i], scores + i * ATTENTION_KEYS, first, count, p->scale, sums + (row + i) * pitch, pitch);
+                for (isize i = 0; i < some; i++) {
+                    real *own_sums = sums + (row + i) * pitch;
+                    weigh(&softmax[row + i], scores + i * ATTENTION_KEYS, first, count, p->scale, own_sums, pitch);
+                }
                 add_product(some, sums + row * pitch, pitch, scores, ATTENTION_KEYS, values, count, pitch);
             }
         }

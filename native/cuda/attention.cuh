@@ -1,5 +1,5 @@
 // What the attention kernels share. A row is one query of one head. The rows of all the heads that share keys are taken
-// together, query by query, and a block does ROWS of them. With p.code splits, it does only every so many tiles of keys.
+// together, query by query, and a block does ROWS of them. With p.code splits, it takes every p.code-th tile of keys.
 //
 // p.count  the keys that K holds          p.depth  1 if causal          p.alpha  the scale
 // SPLIT    whether OUT gets a part for each split, which attention_join.cu finishes

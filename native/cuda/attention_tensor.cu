@@ -1,4 +1,4 @@
-// Attention for many rows on tensor cores, from sm_80 on. Q, K and V are all of the half type T, in aligned runs of eight.
+// Attention for many rows on tensor cores, from sm_80 on. Q, K and V have the half type T, in aligned runs of eight.
 //
 // Each warp owns BANDS bands of 16 rows, and keeps their scores and sums in registers, where the scores of one
 // instruction already lie as the next one wants its weights. Tiles of KEYS keys and values pass through shared memory,
@@ -82,6 +82,7 @@ KERNEL(THREADS, BLOCKS) {
   const int warp_row = warp * 16 * BANDS;
   const auto own_row = [&](int band, int half) { return warp_row + 16 * band + 8 * half + lane / 4; };
   const int seen_by_all = job.seen(job.row(warp_row)), seen_by_any = job.seen(job.row(warp_row + 16 * BANDS - 1));
+  const u32 own_queries = queries + 16 * ((warp_row + lane % 16) * PITCH + lane / 16);
   const float scale = float(p.alpha) * UNIT;
   float sums[BANDS][2 * VALUE_DEPTHS][4] = {}, largest[BANDS][2], total[BANDS][2] = {};
 #pragma unroll
@@ -100,7 +101,7 @@ KERNEL(THREADS, BLOCKS) {
       u32 q[BANDS][4], k[4];
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
-        load_matrices<false>(q[band], queries + 16 * ((warp_row + 16 * band + lane % 16) * PITCH + 2 * depth + lane / 16));
+        load_matrices<false>(q[band], own_queries + 16 * (16 * band * PITCH + 2 * depth));
 #pragma unroll
       for (int j = 0; j < KEYS / 16; j++) {
         load_matrices<false>(k, keys + 16 * ((16 * j + lane / 16 * 8 + lane % 8) * PITCH + 2 * depth + lane / 8 % 2));
@@ -117,7 +118,8 @@ KERNEL(THREADS, BLOCKS) {
       for (int i = 0; i < KEYS / 4; i++) use(scores[band][i / 2][2 * half + i % 2], i / 2 * 8 + i % 2);
     };
 #pragma unroll
-    for (int r = 0; r < 2 * BANDS; r++) each_score(r / 2, r % 2, [&](float& score, int) { score = __fmul_rn(score, scale); });
+    for (int r = 0; r < 2 * BANDS; r++)
+      each_score(r / 2, r % 2, [&](float& score, int) { score = __fmul_rn(score, scale); });
     if (MASK != NONE || first + KEYS > seen_by_all) {
 #pragma unroll
       for (int r = 0; r < 2 * BANDS; r++) {

@@ -61,7 +61,8 @@ KERNEL(THREADS, BLOCKS) {
       const auto* query = data + job.index(Q, job.row(r * TEAMS + team), 0);
       float* line = queries[(r * TEAMS + team) * PITCH].at;
 #pragma unroll 8
-      for (int col = lane; col < 4 * RUNS; col += LANES) line[col] = col < WIDTH ? widen(query[col * p.operand[Q].step[COL]]) : 0;
+      for (int col = lane; col < 4 * RUNS; col += LANES)
+        line[col] = col < WIDTH ? widen(query[col * p.operand[Q].step[COL]]) : 0;
     }
   });
 #pragma unroll

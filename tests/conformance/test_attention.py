@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import tuning
 
 from .attention_checks import assert_attention
 from .checks import dtypes_of, guarded, normal
 from .layouts import scattered
+from .targets import retargeted
 
 
 def operands(rng, device, heads, kv_heads, queries, keys, width, dtype="float32", batch=()):
@@ -25,7 +27,7 @@ def check(result, values, device, **options):
     [
         (1, 1, 64),
         (1, 131, 64),
-        (1, 700, 64),
+        (1, 1100, 64),
         (3, 70, 80),
         (30, 70, 80),
         (1, 2500, 128),
@@ -60,6 +62,14 @@ def test_any_strides_and_odd_widths(device, rng, queries):
     out, _ = scattered(rng, (2, 3, 4, queries, 5), "float32", device)
     lm.attention(q, k, v, scale=-0.25, out=out, out_dtype="float32")
     assert_attention(out, *values, scale=-0.25)
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(60, 64), (72, 32)])
+def test_the_largest_tiles_that_fit(webgpu, rng, width, value_width):
+    values = [normal(rng, 1, *shape, dtype="float16") for shape in [(131, width), (140, width), (140, value_width)]]
+    with retargeted(webgpu, table=tuning.FAMILIES["nvidia"]._replace(busy=1)):
+        result = lm.attention(*(lm.asarray(x, "float16", webgpu) for x in values), causal=True)
+    assert_attention(result, *values, causal=True)
 
 
 def test_the_widest_head(device, rng):

@@ -19,8 +19,9 @@ _THREADS = 256
 _SHORT_CACHE = 1024
 _MAX_SPLITS = 64
 _LEAST_SPLIT = 256
-# In a cluster each head reads its keys and values by itself. Past this many elements a block, more splits gain more.
-_CLUSTER_READS = 1 << 17
+# A block reads this many elements of keys and values before it pays to spread them further: over a cluster, and then
+# over the whole card.
+_BLOCK_READS = 1 << 17
 # From this many rows on, tiles of them beat streaming.
 _TENSOR_ROWS, _TILED_ROWS = 8, 24
 
@@ -69,11 +70,11 @@ def _choose(spec: Attention, wide: DType, target: Target) -> Choice:
             if choice.shared_bytes <= target.shared_bytes:
                 return choice
     few = queries == 1 and heads <= 2 * target.multiprocessors
-    if few and keys <= _LEAST_SPLIT:
+    if few and keys * sum(widths) <= _BLOCK_READS:
         return _streaming(spec, 1)
     if target.capability >= 90 and few:
         cluster = next((size for size in (8, 4, 2) if heads * size <= target.multiprocessors), 1)
-        if cluster > 1 and keys * sum(widths) <= cluster * _CLUSTER_READS:
+        if cluster > 1 and keys * sum(widths) <= cluster * _BLOCK_READS:
             return _streaming(spec, 1, cluster)
     if rows == 1 or (few and keys <= _SHORT_CACHE):
         return _streaming(spec, 1)
@@ -102,7 +103,7 @@ def _tensor_tile(spec: Attention, rows: int, keys: int, warps: int, blocks: int)
 
 def _tiled(spec: Attention, width: int, value_width: int, plenty: bool) -> Choice:
     if not plenty:
-        return _tiled_tile(spec, 16, threads=64, blocks=4)
+        return _tiled_tile(spec, 16 if max(width, value_width) <= 64 else 32, threads=128, blocks=2)
     rows = 32 if value_width > 128 else 128 if max(width, value_width) <= 64 else 64
     return _tiled_tile(spec, rows, threads=128, blocks=2)
 

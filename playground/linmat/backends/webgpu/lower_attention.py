@@ -28,6 +28,8 @@ _LONGEST_SPLIT = 1 << 14
 _TILED_ROWS = 24
 # Each head reads its keys and values by itself up to this many elements in all. Past that, sharing them gains more.
 _LONE_READS = 1 << 24
+# Two rows to a workgroup end sooner than four, but read twice as much.
+_PAIRED_KEYS = 1 << 13
 
 
 class Tile(NamedTuple):
@@ -36,17 +38,19 @@ class Tile(NamedTuple):
     rows: int
     threads: int = _THREADS
     unroll: int = 0
+    packed: bool = False
 
     def workgroup_bytes(self, width: int, value_width: int) -> int:
         teams, own_runs = self.threads // 8, ceil_div(value_width, 32)
         runs = ceil_div(width, 4 * self.unroll * own_runs) * self.unroll * own_runs
         offers = teams * (8 * ceil_div(self.rows // teams, 4) + 1)
-        return 16 * (self.rows * (runs + 8) + 2 * teams + 32 * max(runs, 8 * own_runs) + 8 + offers)
+        return 16 * (self.rows * ((runs >> self.packed) + 8) + 2 * teams + 32 * max(runs, 8 * own_runs) + 8 + offers)
 
 
-# The fastest first, for heads up to 64 wide, for wider ones, and for rows too few to fill a GPU with those.
-_NARROW_TILES = (Tile(32, 64, 2), Tile(16, 32, 1))
-_WIDE_TILES = (Tile(32, 128, 1), Tile(16, 64, 1))
+# For heads up to 64 wide and for wider ones, the fastest first.
+_NARROW_TILES = (Tile(128, 128, 2, packed=True), Tile(32, 64, 4))
+_WIDE_TILES = (Tile(64, 128, 2, packed=True), Tile(32, 128, 2))
+# For rows too few to fill a GPU with those, and for little workgroup memory.
 _SMALL_TILE = Tile(16, 64, 2)
 
 
@@ -55,12 +59,16 @@ def _choose(spec: Attention, target: Target) -> Tile:
     rows, keys, widths = members * queries, spec.k.shape[-2], (int(spec.q.shape[-1]), int(spec.v.shape[-1]))
     heads = math.prod(batch) * rows
     if rows >= _TILED_ROWS:
-        tiles = _WIDE_TILES if max(widths) > 64 else _NARROW_TILES
-        for tile in tiles if heads >= 64 * target.tuning.busy else (_SMALL_TILE, *tiles):
+        packs = target.tuning.packed_queries and spec.q.dtype.itemsize == 2 and spec.q.has_runs(-1, 4)
+        large = [tile for tile in (_WIDE_TILES if max(widths) > 64 else _NARROW_TILES) if packs or not tile.packed]
+        filled = [tile for tile in large if rows >= tile.rows and heads >= 64 * target.tuning.busy]
+        for tile in (*filled, _SMALL_TILE):
             if tile.workgroup_bytes(*widths) <= target.limits.workgroup_bytes:
                 return tile
     few = queries == 1 and heads <= target.tuning.busy and heads * keys * sum(widths) <= _LONE_READS
-    return Tile(1 if rows == 1 or max(widths) > 256 or few else 4)
+    if rows == 1 or max(widths) > 256 or few:
+        return Tile(1)
+    return Tile(2 if rows <= 4 and keys <= _PAIRED_KEYS else 4)
 
 
 def attention(spec: Attention, target: Target, scratch: Scratch) -> Iterator[Kernel]:
@@ -119,7 +127,7 @@ def _attend(
         params.update(first_key=first_key, keys=keys, capacity=spec.k.shape[-2], causal=int(spec.causal))
         params["later"] = spec.out.shape[-2] - 1 - first_query
         constants = {"THREADS": tile.threads, "ROWS": tile.rows, "WIDTH": widths[0], "VALUE_WIDTH": widths[1]}
-        constants.update(UNROLL=tile.unroll, SPLIT=splits is not None)
+        constants.update(UNROLL=tile.unroll, PACKED=tile.packed, SPLIT=splits is not None)
         vectors = [name for name in ("out", "q", "k", "v") if views[name].has_runs(-1, 4)]
         if spec.faults is not None:
             views["out_faults"] = spec.faults.broadcast((1,) * (rank - 1) + spec.faults.shape)

@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
     quantized_threads: int = 128
     quantized_unroll: int = 2
+    packed_queries: bool = False
+    """Whether attention may use its largest tiles, which need many registers."""
     submit_work: int = 1 << 34
     """The most operations in one submit: well under a second's worth for the family's slow members."""
 
@@ -64,6 +66,7 @@ FAMILIES = {
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
         radix=Radix(11, 3, 11),
+        packed_queries=True,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
