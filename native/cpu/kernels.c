@@ -7,6 +7,7 @@
 
 #include "attention.h"
 #include "fwht.h"
+#include "normalize.h"
 #include "product_stream.h"
 #include "product_tiled.h"
 #include "rope.h"

@@ -193,3 +193,13 @@ def test_the_large_tiles_of_attention(rng, dtype, width):
     values = [normal(rng, heads, tokens, width, dtype=dtype) for tokens in (131, 197, 197)]
     result = lm.attention(*(lm.asarray(x, dtype, device) for x in values), causal=True)
     assert_attention(result[-2:], *(x[-2:] for x in values), dtype, causal=True)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_half_products_of_odd_sizes_go_through_padded_copies(cuda, rng, transposed):
+    a, b, bias = integers(rng, 2, 1025, 1027), integers(rng, 1027, 1029), integers(rng, 1029)
+    left, right = (placed(each, "float16", cuda, transposed=transposed) for each in (a, b))
+    with guarded((2, 1025, 1029), "float16", cuda) as out, lm.profile() as p:
+        lm.linear(left, right.T, placed(bias, "float16", cuda), out=out)
+        assert_exact(out, (product(a, b) + bias).astype("float16"))
+    assert any(call.kernel.endswith("cublaslt+epilogue") for call in p.calls)

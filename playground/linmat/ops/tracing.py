@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from ..core import options
 from ..core.dtypes import DType, as_dtype
 from ..core.errors import DTypeError, FuseError
 from ..core.promotion import decide
 from ..core.scalars import SCALARS
 from ..core.view import Shape, normalize_axis
-from ..engine import gpu_tensors, host
+from ..engine import gpu_tensors, host, memory
 from ..engine.array import Array
+from ..engine.storage import read_later
 from ..plan.fusion import Fused, Node
 from ..plan.reductions import Reduction
 from .recorder import Recorder
-
-_open: ContextVar[bool] = ContextVar("linmat is tracing a fused function", default=False)
 
 # The positions along a row pass through float32.
 _LONGEST_SEARCH = 1 << 24
@@ -32,29 +31,63 @@ class Tape:
         self.name = name
         self.operands: list[Any] = []
         self.nodes: list[Node] = []
+        self.closed = False
         self._arrays: dict[int, int] = {}
+        self._bytes_at_first_use: dict[int, bytes] = {}
+        """Of the NumPy arrays that are no arguments. Nothing else tells when the function writes one."""
 
     @staticmethod
     def is_open() -> bool:
         """If so, another fused function becomes a part of the one that is being traced."""
-        return _open.get()
+        return read_later.get() is not None
 
     def __enter__(self) -> Self:
-        self._token = _open.set(True)
+        self._token = read_later.set(set())
         return self
 
     def __exit__(self, *error: object) -> None:
-        _open.reset(self._token)
+        read_later.reset(self._token)
+        self.closed = True
+
+    def refuse_kept_value(self) -> NoReturn:
+        raise FuseError(
+            f"fuse: a value of an earlier call of {self.name} was kept. Return it instead, alone or in tuples, lists "
+            "and dictionaries."
+        )
 
     def argument(self, x: Any) -> Traced:
-        return Traced(self, self.reference(x))
+        return Traced(self, self._operand(x), is_argument=True)
 
     def reference(self, x: Any) -> int:
         """As in `Node`. A Python number is an operand of its own at each use, since it takes that use's dtype."""
         if isinstance(x, Traced):
             if x.tape is not self:
-                raise FuseError(f"fuse: a value of an earlier call of {x.tape.name} was kept. Return it instead.")
+                x.tape.refuse_kept_value()
             return x.reference
+        if x is None:
+            options.required(self.name, **{"an operand": None})
+        is_new = id(x) not in self._arrays
+        reference = self._operand(x)
+        if isinstance(x, np.ndarray):
+            if is_new:
+                self._bytes_at_first_use[reference] = x.tobytes()
+            elif reference in self._bytes_at_first_use:
+                self._require_unchanged(reference)
+        return reference
+
+    def require_unchanged(self) -> None:
+        """The kernel reads its operands after the function has returned."""
+        for reference in self._bytes_at_first_use:
+            self._require_unchanged(reference)
+
+    def _require_unchanged(self, reference: int) -> None:
+        x = self.operands[-1 - reference]
+        if x.tobytes() != self._bytes_at_first_use[reference]:
+            raise FuseError(f"fuse: {self.name} writes a NumPy array of shape {x.shape} after using it. Use a copy.")
+
+    def _operand(self, x: Any) -> int:
+        if isinstance(x, Array):
+            memory.defer_read(x)
         if type(x) not in (float, int, bool):
             if id(x) in self._arrays:
                 return self._arrays[id(x)]
@@ -63,6 +96,8 @@ class Tape:
         return -len(self.operands)
 
     def add(self, function: str, *arguments: Any, keepdims: bool | None = None) -> Traced:
+        if self.closed:
+            self.refuse_kept_value()
         self.nodes.append(Node(function, tuple([self.reference(x) for x in arguments]), keepdims))
         return Traced(self, len(self.nodes) - 1)
 
@@ -87,11 +122,12 @@ class Tape:
 class Traced(Recorder):
     """Stands for an array. It has `Array`'s operators and reductions, a shape and a dtype, but no values."""
 
-    __slots__ = ("reference", "tape")
+    __slots__ = ("is_argument", "reference", "tape")
     # NumPy's operators then leave the work to ours.
     __array_priority__ = 100
 
-    def __init__(self, tape: Tape, reference: int) -> None:
+    def __init__(self, tape: Tape, reference: int, is_argument: bool = False) -> None:
+        self.is_argument = is_argument
         self.tape = tape
         self.reference = reference
 
@@ -112,10 +148,15 @@ class Traced(Recorder):
         return self.tape.dtype_of(self.reference)
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("an Array with no axes has no length.")
         return self.shape[0]
 
     def __repr__(self) -> str:
         return f"<a value of shape {self.shape} that fuse is tracing in {self.tape.name}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
 
     def astype(self, dtype: Any) -> Traced:
         return self.tape.add(f"as_{as_dtype(dtype, exact=True)}", self)
@@ -127,7 +168,7 @@ class Traced(Recorder):
         return self._delivered(name, self.tape.add(name, *operands), out, out_dtype)
 
     def _delivered(self, name: str, result: Traced, out: Any, out_dtype: Any) -> Traced:
-        if out is not None and not (isinstance(out, Traced) and out.reference >= 0):
+        if out is not None and (not isinstance(out, Traced) or out.is_argument):
             self._refuse(f"{name} writes into an array from outside, with out= or an augmented assignment")
         if out is not None:
             _require_fits(name, result, out)
@@ -149,6 +190,8 @@ class Traced(Recorder):
         )
 
     def _refuse(self, what: str) -> NoReturn:
+        if self.tape.closed:
+            self.tape.refuse_kept_value()
         raise FuseError(f"{self.tape.name} cannot be fused: {what}. {_ADVICE}")
 
     def __eq__(self, other: object) -> Any:
@@ -214,7 +257,7 @@ class _Reduction:
             self._x._refuse(f"a variance is over several axes of shape {self._x.shape}, but not all")
         for _ in range(self._axes):
             terms = self._add(function, terms, keepdims=self._axes == 1 and (self._keepdims or beside_x))
-        return terms if self._axes or function != "add" else self._add("add", terms, 0)
+        return terms.copy() if self._axes or function != "add" else self._add("add", terms, 0)
 
     def _search(self, function: str) -> Traced:
         """The first position that holds the extreme, or a NaN."""
@@ -223,7 +266,7 @@ class _Reduction:
             x._refuse(f"it searches rows of {length:,}, and the limit is {_LONGEST_SEARCH:,}")
         extreme = self._total(function, x, beside_x=True)
         found = add("logical_or", add("equal", x, extreme), add("isnan", x))
-        positions = np.arange(length, dtype=np.int32).reshape((length,) * self._axes)
+        positions = x.tape.argument(np.arange(length, dtype=np.int32).reshape((length,) * self._axes))
         return self._total("minimum", add("where", found, add("as_int32", positions), length))
 
 
@@ -241,7 +284,7 @@ for _name in (*(f"__{name}__" for name in _OPERATORS), *_REDUCTIONS):
 for _names, _what in [
     (("matmul", "rmatmul", "imatmul"), "it has a product, matmul (@)"),
     (("getitem", "setitem", "iter"), "it indexes an array"),
-    (("float", "int", "index"), "it reads a value as a Python number"),
+    (("float", "int", "index", "round"), "it reads a value as a Python number"),
 ]:
     for _name in _names:
         setattr(Traced, f"__{_name}__", _refusing(_what))
