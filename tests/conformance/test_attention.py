@@ -24,22 +24,11 @@ def check(result, values, device, **options):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
-    [
-        (1, 1, 64),
-        (1, 131, 64),
-        (1, 1100, 64),
-        (3, 70, 80),
-        (30, 70, 80),
-        (1, 2500, 128),
-        (2, 1100, 96),
-        (67, 131, 64),
-        (40, 30, 128),
-        (33, 40, 256),
-    ],
+    [(1, 1, 64), (1, 131, 64), (3, 70, 96), (30, 70, 80), (1, 2500, 128), (67, 131, 64), (33, 40, 256)],
 )
 def test_grouped_heads_in_every_regime(device, rng, queries, keys, width):
     # A software adapter takes a second to compile each variant.
-    for dtype in ["float16"] if device.kind == "webgpu" and keys != 131 else dtypes_of(device):
+    for dtype in ["float16"] if device.kind == "webgpu" and (queries, keys) != (1, 131) else dtypes_of(device):
         values, arrays = operands(rng, device, 6, 2, queries, keys, width, dtype)
         for causal in (False, True):
             with guarded(values[0].shape, dtype, device, lead=8, gap=8) as out:

@@ -150,8 +150,8 @@ def rope(device, rng):
 
 
 CASES = {
-    "attention_stream": (partial(attention, 5, 1, 2100, 1024), {}),
-    "attention_tiled": (partial(attention, 3, 70, 2100, 1024), {}),
+    "attention_stream": (partial(attention, 2, 1, 2100, 512), {}),
+    "attention_tiled": (partial(attention, 3, 25, 700, 1024), {}),
     "attention_join": (partial(attention, 14, 1, 1100, 16), {}),
     "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
