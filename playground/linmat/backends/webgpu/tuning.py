@@ -49,6 +49,8 @@ class Tuning(NamedTuple):
     """The most runs of four that a thread of rows.wgsl holds in registers."""
     quantized_threads: int = 128
     quantized_unroll: int = 2
+    packed_queries: bool = False
+    """Whether attention may use its largest tiles, which need many registers."""
     submit_work: int = 1 << 34
     """The most operations in one submit: well under a second's worth for the family's slow members."""
 
@@ -85,6 +87,7 @@ FAMILIES = {
         table_shapes=((128, 44), (256, 32)),
         fwht_bits=15,
         fwht_piece=3 << 21,
+        packed_queries=True,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
