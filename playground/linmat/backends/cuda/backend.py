@@ -37,7 +37,7 @@ class CudaBackend(Backend):
             self.streams = Streams(self.context)
         self.sharing = Sharing(self.context, self.streams, self.pool)
         self._launcher = Launcher(self.context, self.streams, self.pool, target.capability)
-        self._lanes = Lanes(self)
+        self._lanes = Lanes(self.context, self.streams, self._launcher)
         # Every call allocates, so it is spared this method's own frame.
         vars(self)["allocate"] = self.pool.take
 

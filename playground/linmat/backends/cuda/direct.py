@@ -6,16 +6,15 @@ The library allocates the result and the scratch space, so its CUDA graphs can r
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cuda.bindings import driver
 
 from .blas_plan import BlasCall
+from .context import Context
+from .launcher import Launcher
 from .memory import Block, Buffer
-from .streams import LEGACY, Stream
-
-if TYPE_CHECKING:
-    from .backend import CudaBackend
+from .streams import LEGACY, Stream, Streams
 
 _MAX_STREAMS = 256
 
@@ -32,17 +31,21 @@ class _Lent:
 class Lanes:
     """The library's streams on one card. No buffer of ours is ordered by them, so they need no events."""
 
-    def __init__(self, backend: CudaBackend) -> None:
-        self.backend = backend
-        self.known = {0: backend.streams.legacy, LEGACY: backend.streams.legacy}
+    def __init__(self, context: Context, streams: Streams, launcher: Launcher) -> None:
+        self.context, self.streams, self.launcher = context, streams, launcher
+        self.known = {0: streams.legacy, LEGACY: streams.legacy}
         self.for_graphs: Any = None
         """The cuBLASLt session of recorded work. Making one allocates, which a capture forbids."""
+
+    def wait(self) -> None:
+        with self.context:
+            self.context.call(driver.cuCtxSynchronize)
 
     def add(self, address: int) -> Stream:
         if len(self.known) > _MAX_STREAMS:
             self.known = {key: self.known[key] for key in (0, LEGACY)}
-        with self.backend.context:
-            stream = self.known[address] = Stream(self.backend.context, address)
+        with self.context:
+            stream = self.known[address] = Stream(self.context, address)
         stream.users, stream.blas = 1, self.for_graphs
         return stream
 
@@ -51,9 +54,8 @@ class Direct:
     """`sizes` has the bytes of each slot that the caller supplies, and None or a constant's buffer for the others."""
 
     def __init__(self, lanes: Lanes, launches: Sequence[Any], sizes: Sequence[int | Buffer | None]) -> None:
-        backend = lanes.backend
         self._lanes, self._launches, self._keep_alive = lanes, launches, sizes
-        self._lock, self._chosen = backend.context.lock, backend.streams._chosen
+        self._lock, self._chosen = lanes.context.lock, lanes.streams._chosen
         self._uses_blas = any(BlasCall.name in launch[0] for launch in launches)
         self._buffers = [None if size is None else _Lent(_block_for(size)) for size in sizes]
         self._blocks = [lent.block for lent in self._buffers if lent is not None]
@@ -62,22 +64,22 @@ class Direct:
         ]
         self._stream: Stream | None = None
         if self._uses_blas and lanes.for_graphs is None:
-            with backend.context:
-                lanes.for_graphs = backend._launcher.session(Stream(backend.context, LEGACY))
-            backend.synchronize()
+            with lanes.context:
+                lanes.for_graphs = lanes.launcher.session(Stream(lanes.context, LEGACY))
+            lanes.wait()
         elif len(self._supplied) < len(self._blocks):
             # Constants are uploaded once, and from then on any stream may read them.
-            backend.synchronize()
+            lanes.wait()
 
     def run(self, stream_address: int, addresses: Sequence[int]) -> None:
         """Each address is aligned to 256 bytes."""
         lanes = self._lanes
         if self._uses_blas and stream_address > LEGACY:
-            with lanes.backend.context:
-                is_recorded = lanes.backend.context.call(driver.cuStreamIsCapturing, driver.CUstream(stream_address))
+            with lanes.context:
+                is_recorded = lanes.context.call(driver.cuStreamIsCapturing, driver.CUstream(stream_address))
             if not is_recorded:
                 # Streams run side by side, so each needs a workspace of its own.
-                with lanes.backend.streams.use(stream_address) as own:
+                with lanes.streams.use(stream_address) as own:
                     return self._queue(own, addresses)
             lanes.add(stream_address)
         return self._queue(lanes.known.get(stream_address) or lanes.add(stream_address), addresses)
