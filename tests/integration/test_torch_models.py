@@ -97,6 +97,16 @@ def test_accelerates_hooks_before_and_after():
     expected = logits(lt.quantize(tiny("llama")))
     assert logits(lt.quantize(accelerate.cpu_offload(tiny("llama"), "cpu"))).equal(expected)
     assert logits(accelerate.cpu_offload(lt.quantize(tiny("llama")), "cpu")).equal(expected)
+    assert logits(accelerate.cpu_offload(lt.quantize(tiny("llama")), "cpu", offload_buffers=True)).equal(expected)
+
+
+def test_a_weight_can_be_copied_into_a_float_layer():
+    layer, other = lt.quantize(nn.Linear(64, 4)), nn.Linear(64, 4)
+    with pytest.raises(RuntimeError, match="incompatible"):
+        other.weight.data = layer.weight
+    other.weight.data = layer.weight.data
+    assert other.weight.equal(layer.weight)
+    assert layer.weight.device == layer.weight.T.device == other.weight.device
 
 
 def test_resizing_says_what_to_do_and_changes_nothing():

@@ -101,7 +101,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
-            self.register_buffer(name, values, persistent=False)
+            # accelerate expects a tensor under each name that is not persistent.
+            self.register_buffer(name, values, persistent=values is None)
 
     def _hollow(self, rows: int) -> None:
         """Gives a layer on the meta device, which has no values to lose, that many outputs."""

@@ -15,15 +15,15 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.errors import ArgumentError
 
-_PROPERTIES = "dtype shape device ndim layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested"
-_METHODS = "size dim numel nelement element_size is_floating_point is_complex get_device __len__"
+_PROPERTIES = "dtype shape ndim layout requires_grad grad grad_fn is_leaf is_nested"
+_METHODS = "size dim numel nelement element_size is_floating_point is_complex __len__"
 _DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_sparse", "nbytes", "itemsize")),
     *(getattr(Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
     torch.numel,
 }
-_ALIASING = {Tensor.data.__get__, Tensor.detach}
+_PLACING = {Tensor.get_device, *(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_cpu", "is_meta"))}
 _TRANSPOSING = {Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
 
@@ -42,6 +42,7 @@ class ReadOnly(Tensor):  # type: ignore[misc]
     _values: Callable[[], Tensor]
     _product: Callable[[Tensor], Tensor] | None
     _is_transposed: bool
+    _like: Tensor
 
     @staticmethod
     def of(
@@ -51,8 +52,11 @@ class ReadOnly(Tensor):  # type: ignore[misc]
         product: Callable[[Tensor], Tensor] | None = None,
         is_transposed: bool = False,
     ) -> ReadOnly:
-        self: ReadOnly = Tensor._make_wrapper_subclass(ReadOnly, shape, dtype=like.dtype, device=like.device)
+        # `other.data = this` takes the memory without asking. PyTorch refuses that of a tensor on the meta device.
+        backing = like if like.shape == shape else torch.empty(shape, dtype=like.dtype, device="meta")
+        self: ReadOnly = Tensor._make_subclass(ReadOnly, backing)
         self._values, self._product, self._is_transposed = values, product, is_transposed
+        self._like = like
         return self
 
     def _decoded(self) -> Tensor:
@@ -61,7 +65,9 @@ class ReadOnly(Tensor):  # type: ignore[misc]
             return self._values()
 
     def _transposed(self) -> ReadOnly:
-        return ReadOnly.of(lambda: self._values().T, self.shape[::-1], self, self._product, not self._is_transposed)
+        return ReadOnly.of(
+            lambda: self._values().T, self.shape[::-1], self._like, self._product, not self._is_transposed
+        )
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self._decoded().clone()
@@ -75,8 +81,8 @@ class ReadOnly(Tensor):  # type: ignore[misc]
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         if args and type(args[0]) is ReadOnly:
-            if func in _ALIASING:
-                return args[0]
+            if func in _PLACING:
+                return func(args[0]._like)
             if func in _TRANSPOSING and args[0]._product is not None:
                 return args[0]._transposed()
             if func == Tensor.data.__set__:
@@ -88,6 +94,8 @@ class ReadOnly(Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For the few functions that never ask `__torch_function__`, such as `torch.tensor`."""
+        if (kwargs or {}).get("device") == torch.device("meta"):
+            raise ArgumentError("this function cannot read a quantised weight as it is. Pass weight.clone().")
         return _on_values(func, args, kwargs or {})
 
 
