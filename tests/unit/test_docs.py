@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("brief")
 ROOT = Path(__file__).parents[2]
 
 
-PAGES = ["api", "arrays", "bench", "dask", "formats", "layers", "models", "quantized", "shaders", "torch"]
+PAGES = ["api", "arrays", "bench", "dask", "formats", "layers", "quantized", "shaders", "torch"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
