@@ -3,14 +3,16 @@
 // A team of LANES threads shares a key, each with runs of eight of it. Each team takes its own keys and keeps a softmax
 // of its own, so no thread waits for another warp until the end joins the teams.
 // VECTORS  whether the runs of K and V are whole, contiguous and aligned
+// CLUSTER  if more than 1, the splits of a single row are the blocks of a cluster, and join with no second kernel
 #include "attention.cuh"
 
 constexpr int RUN = 8, WIDEST = WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH;
 constexpr int LANES = WIDEST <= 32 ? 4 : WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
-constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32;
+constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32, COLS = RUN * LANES;
 constexpr int RUNS = (WIDEST + RUN * LANES - 1) / (RUN * LANES), HELD = RUN * RUNS;
 // The keys whose loads a team has in flight.
 constexpr int UNROLL = RUNS > 1 || sizeof(REAL) == 8 ? 1 : ROWS > 1 && sizeof(K_TYPE) > 2 ? 2 : 4;
+constexpr int ALONE_KEYS = 2 * TEAMS * UNROLL;
 
 INLINE int column(int lane, int held) { return (held / RUN * LANES + lane) * RUN + held % RUN; }
 
@@ -30,8 +32,48 @@ INLINE void fetch(const Job& job, int role, i64 key, int lane, Pack<T, RUN> (&ru
   }
 }
 
-KERNEL(THREADS, 1) {
+#if CLUSTER > 1
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) run(const __grid_constant__ Params p);
+
+// Hands a block's result to the first of its cluster, which gets the joined one. Says whether this is that block.
+INLINE bool join_cluster(int part, REAL& sum, REAL& largest, REAL& total) {
+  __shared__ REAL parts[CLUSTER][COLS + 2];
+  // The first block's memory exists only once it has started.
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+  REAL* mine;
+  asm("mapa.u64 %0, %1, 0;" : "=l"(mine) : "l"(parts[part]));
+  if (threadIdx.x < COLS) mine[threadIdx.x] = sum;
+  if (threadIdx.x == 0) mine[COLS] = largest, mine[COLS + 1] = total;
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (part) return false;
+  sum = total = 0;
+#pragma unroll
+  for (int i = 1; i < CLUSTER; i++) largest = fmax(largest, parts[i][COLS]);
+#pragma unroll
+  for (int i = 0; i < CLUSTER; i++) {
+    const REAL share = weight_of(parts[i][COLS], largest);
+    total += share * parts[i][COLS + 1], sum += share * parts[i][threadIdx.x % COLS];
+  }
+  return true;
+}
+#endif
+
+KERNEL(THREADS, BLOCKS) {
   const Job job(p);
+  const i64 end = job.seen(job.row(ROWS - 1)), start = job.part * TEAMS * UNROLL;
+  // One block is done with so few keys sooner than a cluster could join.
+  const bool alone = CLUSTER > 1 && end <= ALONE_KEYS;
+  if (alone && job.part) return;
+#if CLUSTER > 1
+  if (!alone) asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+  if (SPLIT && start >= end) {
+    const REAL zero = 0;
+    for (int i = threadIdx.x; i < ROWS * VALUE_WIDTH; i += THREADS)
+      Result(job, i / VALUE_WIDTH, LOWEST, 0).write<1>(i % VALUE_WIDTH, &zero);
+    return;
+  }
+
   const int team = threadIdx.x / LANES, lane = threadIdx.x % LANES, warp = threadIdx.x / 32;
   const REAL scale = p.alpha;
   Row rows[ROWS];
@@ -47,8 +89,7 @@ KERNEL(THREADS, 1) {
         q[r][i] = column(lane, i) < WIDTH ? widen(data[job.index(Q, rows[r], column(lane, i))]) : 0;
   });
 
-  const i64 end = seen[ROWS - 1];
-  for (i64 first = job.part * TEAMS * UNROLL; first < end; first += p.code * TEAMS * UNROLL) {
+  for (i64 first = start; first < end; first += (alone ? 1 : p.code) * TEAMS * UNROLL) {
     Pack<K_TYPE, RUN> k[UNROLL][RUNS];
     Pack<V_TYPE, RUN> v[UNROLL][RUNS];
     // Keys past the end may hold anything, so the last one stands in.
@@ -88,7 +129,6 @@ KERNEL(THREADS, 1) {
   }
 
   // The teams of a warp join by shuffles, and the warps through shared memory.
-  constexpr int COLS = RUN * LANES;
   __shared__ REAL warp_sums[WARPS][COLS], warp_largest[WARPS], warp_total[WARPS];
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
@@ -113,16 +153,18 @@ KERNEL(THREADS, 1) {
       }
       if (threadIdx.x % 32 == 0) warp_largest[warp] = largest[r], warp_total[warp] = total[r];
       __syncthreads();
-      if (threadIdx.x >= COLS) continue;
       REAL top = LOWEST, weights = 0, sum = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) top = fmax(top, warp_largest[w]);
 #pragma unroll
       for (int w = 0; w < WARPS; w++) {
         const REAL share = weight_of(warp_largest[w], top);
-        weights += share * warp_total[w], sum += share * warp_sums[w][threadIdx.x];
+        weights += share * warp_total[w], sum += share * warp_sums[w][threadIdx.x % COLS];
       }
-      job.finish(r, run * COLS + threadIdx.x, sum, top, weights);
+#if CLUSTER > 1
+      if (!alone && !join_cluster(job.part, sum, top, weights)) return;
+#endif
+      if (threadIdx.x < COLS) Result(job, r, top, weights).write<1>(run * COLS + threadIdx.x, &sum);
     }
   }
 }

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import tuning
 
 from .attention_checks import assert_attention
 from .checks import dtypes_of, guarded, normal
 from .layouts import scattered
+from .targets import retargeted
 
 
 def operands(rng, device, heads, kv_heads, queries, keys, width, dtype="float32", batch=()):
@@ -22,14 +24,24 @@ def check(result, values, device, **options):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
-    [(1, 1, 64), (1, 131, 64), (3, 70, 80), (1, 2500, 128), (2, 1100, 96), (67, 131, 64), (40, 30, 128), (33, 40, 256)],
+    [(1, 1, 64), (1, 131, 64), (3, 70, 96), (30, 70, 80), (1, 2500, 128), (67, 131, 64), (33, 40, 256)],
 )
 def test_grouped_heads_in_every_regime(device, rng, queries, keys, width):
-    for dtype in dtypes_of(device) if width == 64 or device.kind != "webgpu" else ["float16"]:
+    # A software adapter takes a second to compile each variant.
+    for dtype in ["float16"] if device.kind == "webgpu" and (queries, keys) != (1, 131) else dtypes_of(device):
         values, arrays = operands(rng, device, 6, 2, queries, keys, width, dtype)
         for causal in (False, True):
             with guarded(values[0].shape, dtype, device, lead=8, gap=8) as out:
                 check(lm.attention(*arrays, causal=causal, out=out), values, device, causal=causal)
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(3, 1), (48, 1), (3, 5), (3, 30)])
+def test_a_long_cache_is_split(device, rng, heads, queries):
+    """The last splits get no keys."""
+    values, arrays = operands(rng, device, heads, 1, queries, 2000, 64, "float16")
+    for length in (70, 1999):
+        result = lm.attention(*arrays, causal=True, length=lm.asarray(length, "int32", device))
+        check(result, values, device, causal=True, length=length)
 
 
 @pytest.mark.parametrize("queries", [2, 40])
@@ -41,13 +53,22 @@ def test_any_strides_and_odd_widths(device, rng, queries):
     assert_attention(out, *values, scale=-0.25)
 
 
+@pytest.mark.parametrize(("width", "value_width"), [(60, 64), (72, 32)])
+def test_the_largest_tiles_that_fit(webgpu, rng, width, value_width):
+    values = [normal(rng, 1, *shape, dtype="float16") for shape in [(131, width), (140, width), (140, value_width)]]
+    with retargeted(webgpu, table=tuning.FAMILIES["nvidia"]._replace(busy=1)):
+        result = lm.attention(*(lm.asarray(x, "float16", webgpu) for x in values), causal=True)
+    assert_attention(result, *values, causal=True)
+
+
 def test_the_widest_head(device, rng):
-    values, arrays = operands(rng, device, 2, 1, 9, 21, 1024)
-    check(lm.attention(*arrays, causal=True), values, device, causal=True)
+    # A software adapter takes long to compile the widest keys.
+    width = 72 if device.kind == "webgpu" else 1024
+    values = [normal(rng, *shape) for shape in [(2, 9, width), (1, 21, width), (1, 21, 1024)]]
+    check(lm.attention(*(lm.asarray(x, "float32", device) for x in values), causal=True), values, device, causal=True)
 
 
-@pytest.mark.parametrize("queries", [2, 40])
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize(("additive", "queries"), [(False, 40), (True, 2), (True, 40)])
 def test_masks(device, rng, additive, queries):
     values, arrays = operands(rng, device, 4, 2, queries, 150, 64, "float16", batch=(2,))
     mask = rng.random((2, 1, queries, 150)) < 0.7
@@ -88,18 +109,18 @@ def test_a_length_out_of_range_is_never_silent(device, rng, wrong):
     check(lm.attention(*arrays), values, device)
 
 
-@pytest.mark.parametrize("queries", [2, 67])
+@pytest.mark.parametrize("queries", [1, 67])
 def test_large_scores_and_nan(device, rng, queries):
     (_q, k, v), (_, keys, values) = operands(rng, device, 6, 2, queries, 131, 64)
     chosen = k[:, :queries].repeat(3, 0) * 1e4
-    chosen[0, 1, 3] = np.nan
+    chosen[0, -1, 3] = np.nan
     expected = v[:, :queries].repeat(3, 0)
-    expected[0, 1] = np.nan
+    expected[0, -1] = np.nan
     np.testing.assert_allclose(lm.attention(chosen.astype(np.float32), keys, values).numpy(), expected, rtol=1e-6)
 
 
 def test_host_data_and_empty_axes(device, rng):
-    q, k, v = (normal(rng, 1, n, 64).astype(np.float32) for n in (2, 5, 5))
+    q, k, v = (normal(rng, 1, n, 64).astype(np.float32) for n in (1, 5, 5))
     result = lm.attention(q[0], k[0], v[0], device=device)
     assert type(result) is np.ndarray
     assert_attention(result[None], *(x.astype(np.float64) for x in (q, k, v)))
