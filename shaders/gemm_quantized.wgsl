@@ -1,6 +1,6 @@
-// Few rows times a packed weight. A workgroup does ROWS rows of x and THREADS / 8 columns: 32 lanes share out the units
-// of 32 depths, and each thread has four columns. x passes through workgroup memory, UNROLL units a lane at a time.
-// With "x_scales" it holds int8 codes, and INTEGER_DOT says whether the device multiplies those itself.
+// Few rows times a packed weight. A workgroup does ROWS rows of x and four columns for each team, whose LANES threads
+// share out the units of 32 depths. x passes through workgroup memory, UNROLL units a lane at a time.
+// With "x_scales" it holds int8 codes.
 //
 // PIECES  1 if a unit lies within one group, else 2. A group has p.pieces_per_group of them
 #include "common.wgsl"
@@ -9,7 +9,8 @@
 #let INTEGERS = "x_scales" in OPERANDS
 // The vec4s that a unit takes in x.
 #let PARTS = 2 if INTEGERS else 8
-#let UNITS = 32 * UNROLL
+#let UNITS = LANES * UNROLL
+#let TEAMS = THREADS // LANES
 
 // For each row, part-major, so that neighbouring lanes read neighbours. The lanes' sums meet here at the end.
 var<workgroup> staged: array<vec4u, ${max(ROWS * PARTS * UNITS, ROWS * THREADS)}>;
@@ -31,14 +32,7 @@ fn x_part(base: u32, row: u32, part: u32) -> vec4u {
 }
 
 #if INTEGERS
-fn dot_bytes(a: u32, b: u32) -> i32 {
-#if INTEGER_DOT
-  return dot4I8Packed(a, b);
-#else
-  let up = vec4u(24u, 16u, 8u, 0u);
-  return dot(bitcast<vec4i>(vec4u(a) << up) >> vec4u(24u), bitcast<vec4i>(vec4u(b) << up) >> vec4u(24u));
-#end
-}
+#include "dot_bytes.wgsl"
 #end
 
 @compute @workgroup_size(${THREADS})
@@ -49,9 +43,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
   if (group >= p.groups) { return; }
   prepare_decoder(thread);
   let at = locate(0u);
-  let lane = thread % 32u;
+#if ROWS == 1
+  let lane = thread % ${LANES}u;
+  let team = thread / ${LANES}u;
+#else
+  // Reading x is then the bottleneck, so neighbouring threads read the same of it.
+  let lane = thread / ${TEAMS}u;
+  let team = thread % ${TEAMS}u;
+#end
   let row = (group % p.tiles_down) * ${ROWS}u;
-  let col = (group / p.tiles_down) * ${THREADS // 8}u + (thread / 32u) * 4u;
+  let col = (group / p.tiles_down) * ${4 * TEAMS}u + team * 4u;
   // Columns past the edge repeat the last, and are never stored.
   let cols = min(col + vec4u(0u, 1u, 2u, 3u), vec4u(p.n - 1u));
 #for i in range(ROWS)
@@ -60,7 +61,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 
   for (var start = 0u; start < p.units; start += ${UNITS}u) {
 #for u in range(UNROLL)
-    let unit${u} = min(start + ${32 * u}u + lane, p.units - 1u);
+    let unit${u} = min(start + ${LANES * u}u + lane, p.units - 1u);
 #for piece in range(PIECES)
 #if PIECES == 1
     let group${u}_0 = unit${u} / p.pieces_per_group;
@@ -89,14 +90,14 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
     workgroupBarrier();
 
 #for u, piece in [(u, piece) for u in range(UNROLL) for piece in range(PIECES)]
-    if (start + ${32 * u}u + lane < p.units) {
+    if (start + ${LANES * u}u + lane < p.units) {
 #for i in range(ROWS)
       var dots${i} = ${"vec4i(0)" if INTEGERS else "vec4f(0.0)"};
       var x_sum${i} = ${"0i" if INTEGERS else "0.0f"};
 #end
 #for q in range(8 // PIECES * piece, 8 // PIECES * (piece + 1))
 #for i in range(ROWS)
-      let x${q}_${i} = staged[slot(${i}u, ${q // 4 if INTEGERS else q}u, ${32 * u}u + lane)];
+      let x${q}_${i} = staged[slot(${i}u, ${q // 4 if INTEGERS else q}u, ${LANES * u}u + lane)];
 #if SHIFT and INTEGERS
       x_sum${i} += dot_bytes(0x01010101u, x${q}_${i}[${q % 4}]);
 #elif SHIFT
@@ -129,16 +130,17 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 #end
   }
 
+  // Each team's sums start at another place, which spreads them over the banks.
   workgroupBarrier();
 #for i in range(ROWS)
-  staged[${THREADS * i}u + thread] = bitcast<vec4u>(sum${i});
+  staged[${THREADS * i}u + team * ${LANES}u + (lane + team + ${i}u) % ${LANES}u] = bitcast<vec4u>(sum${i});
 #end
   workgroupBarrier();
   if (lane < ${ROWS}u) {
-    let first = lane * ${THREADS}u + (thread & ~31u);
+    let first = lane * ${THREADS}u + team * ${LANES}u;
     var total = vec4f(0.0);
-#for other in range(32)
-    total += bitcast<vec4f>(staged[first + ${other}u]);
+#for other in range(LANES)
+    total += bitcast<vec4f>(staged[first + ((team + lane + ${other}u) % ${LANES}u)]);
 #end
     finish(at, row + lane, col, total);
   }

@@ -17,7 +17,7 @@ fn values(at: Place, col: u32) -> vec4f {
 
 var<workgroup> largest: atomic<u32>;
 
-@compute @workgroup_size(32)
+@compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let index = group_index(id);
   if (index >= p.groups) { return; }
@@ -28,7 +28,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #if "scales" in OPERANDS
   let scale = scales_data[at.scales + group];
   let usable = scale > 0u && scale < 0x7f800000u;
-  for (var col = group * p.group_size + thread * 4u; col < end; col += 128u) {
+  for (var col = group * p.group_size + thread * 4u; col < end; col += ${4 * THREADS}u) {
     var codes = vec4i(0);
     if (usable) { codes = vec4i(clamp(round(divide(values(at, col), bitcast<f32>(scale))), vec4f(-p.largest), vec4f(p.largest))); }
     let bytes = (vec4u(codes) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
@@ -37,7 +37,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #else
   // As integers, magnitudes keep their order, and an infinity or a NaN comes out on top.
   var sizes = vec4u(0u);
-  for (var col = group * p.group_size + thread * 4u; col < end; col += 128u) {
+  for (var col = group * p.group_size + thread * 4u; col < end; col += ${4 * THREADS}u) {
     sizes = max(sizes, bitcast<vec4u>(values(at, col)) & vec4u(0x7fffffffu));
   }
   // Mesa's software adapter does not clear workgroup memory as WGSL requires.

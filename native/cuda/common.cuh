@@ -6,7 +6,7 @@ using u32 = unsigned;
 
 // backends/cuda/kernel.py mirrors everything down to Params.
 enum DType { ABSENT, FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, BOOL };
-enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH, SEVENTH };  // There are ROLES in all.
+enum Role { OUT, FIRST, SECOND, THIRD, FOURTH, FIFTH, SIXTH, SEVENTH, EIGHTH };  // There are ROLES in all.
 constexpr int AXES = 8;
 
 // Offsets and steps count elements. Axes are aligned to the right, so the last is always AXES - 1.
@@ -130,6 +130,15 @@ INLINE u32 pack(bfloat16, float low, float high) {
   return word;
 }
 #endif
+
+// Rounds COUNT values, at most 16 bytes of them, and stores them with one instruction.
+template <class T, int COUNT>
+INLINE void store_run(T* first, const float (&values)[COUNT]) {
+  Pack<T, COUNT> run;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) narrow(run.at[i], values[i]);
+  store_whole(first, run);
+}
 
 // The 4 or 8 values in 16 bytes.
 template <class T>

@@ -37,11 +37,60 @@ INLINE void fetch_words(u32* words, const u32* from) {
   }
 }
 
+template <int PLANE_BITS, int QUADS>
+INLINE void read_plane(u32* words, const void* row, u32 first) {
+  constexpr int COUNT = (QUADS * PLANE_BITS + 7) / 8;
+  const auto run = *(const Pack<u32, COUNT>*)((const u32*)row + first * PLANE_BITS / 8);
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) words[i] = QUADS * PLANE_BITS < 8 ? run.at[i] >> first * PLANE_BITS % 8 : run.at[i];
+}
+
+// A unit that starts with the QUADS quads from `first` on, which is a multiple of that, of a row's two planes.
+template <int QUADS>
+INLINE Unit read_quads(const void* low, const void* high, u32 first) {
+  Unit words = {};
+  read_plane<LOW_BITS, QUADS>(words.low, low, first);
+  if constexpr (HIGH_BITS > 0) read_plane<HIGH_BITS, QUADS>(words.high, high, first);
+  return words;
+}
+
+// __byte_perm spends an instruction on masking its selector.
+INLINE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// A byte at the bottom of a half type is a tiny number in proportion to it, so one multiply-add converts two bytes.
+// The type's largest power of two, 2^TOP, brings a step of the byte to 2^STEP.
+template <class Half>
+struct Halves;
+
+template <>
+struct Halves<float16> {
+  static constexpr int TOP = 15, STEP = -9;
+  static INLINE u32 powers(int exponent) { return (exponent + TOP << 10) * 0x10001u; }
+  static INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+};
+
+template <>
+struct Halves<bfloat16> {
+  static constexpr int TOP = 127, STEP = -6;
+  static INLINE u32 powers(int exponent) { return (exponent + TOP << 7) * 0x10001u; }
+  static INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+};
+
 INLINE float fetch_number(const float* from) { return __ldcs(from); }
 INLINE float16 fetch_number(const float16* from) { return {__ldcs(&from->bits)}; }
 
 // A group's scale, and its zero point or offset, as they are stored.
-struct Numbers {
+struct alignas(2 * sizeof(SCALE_TYPE)) Numbers {
   SCALE_TYPE scale, shift;
 
   // The sum of x · weight within the group, from the sums of x · level and of x. With x = 1 it is one weight.
@@ -78,16 +127,16 @@ struct Lines {
   }
 };
 
-// Gives levels as floats, or with AS_BYTES, four to a word. `quad` must be a constant once loops are unrolled.
+// Gives levels as floats, or with AS_BYTES, as bytes or halves. `quad` must be a constant once loops are unrolled.
 template <bool AS_BYTES>
 struct Decoder {
   // Floats, or bytes at the bottom of each word. So few entries seldom share a bank.
   const u32* table;
-  u32 two_to_23;
+  u32 zero, two_to_23;
 
   // Each of a block's threads, which are at least 64, makes one. A barrier must come before any decoding.
   // `zero` must be unknown to the compiler: a constant in a register lets one instruction mask a code and set it in.
-  INLINE explicit Decoder(u32 zero) : table(nullptr), two_to_23(0x4b000000 + zero) {
+  INLINE explicit Decoder(u32 zero) : table(nullptr), zero(zero), two_to_23(0x4b000000 + zero) {
     if constexpr (HAS_TABLE) {
       __shared__ u32 entries[1 << BITS];
       constexpr u32 words[] = {LEVELS};
@@ -115,9 +164,21 @@ struct Decoder {
     return *(const u32*)((const char*)table + offset);
   }
 
+  // A table of 16 fits in registers. These are the levels, XOR `flip`, of the four nibbles in one half of `word`.
+  static INLINE u32 look_up_nibbles(u32 word, int half, u32 flip) {
+    constexpr u32 words[] = {LEVELS, 0, 0, 0};
+    const u32 within = (word & 0x77777777) >> 16 * half, which = (word >> 1 & 0x44444444 | 0x32103210) >> 16 * half;
+    const u32 lower = permute(words[0] ^ flip, words[1] ^ flip, within);
+    const u32 upper = permute(words[2] ^ flip, words[3] ^ flip, within);
+    return permute(lower, upper, which);
+  }
+
   INLINE u32 level_bytes(const Unit& unit, int quad) const {
     static_assert(AS_BYTES, "the table holds floats");
-    if constexpr (HAS_TABLE) {
+    if constexpr (HAS_TABLE && BITS == 4) {
+      const u32 word = unit.low[quad / 2];
+      return permute(look_up_nibbles(word, 0, 0), look_up_nibbles(word, 1, 0), quad % 2 ? 0x7531 : 0x6420);
+    } else if constexpr (HAS_TABLE) {
       u32 bytes = 0;
 #pragma unroll
       for (int index = 0; index < 4; index++) bytes += look_up(unit, quad, index) << 8 * index;
@@ -128,6 +189,29 @@ struct Decoder {
       const int bit = quad * BITS;
       return unit.low[bit / 8] << (LEVEL_SHIFT - bit % 8) & (256u - (1u << LEVEL_SHIFT)) * EACH_BYTE;
     }
+  }
+
+  // Pair 0 or 1 of the quad's levels, exactly, times 2^STEP. They pass through unsigned bytes, with a bias.
+  template <class Half>
+  INLINE u32 level_halves(const Unit& unit, int quad, int pair) const {
+    using Type = Halves<Half>;
+    constexpr int BIAS_BIT = HAS_TABLE ? 7 : BITS - 1;
+    const u32 spread = pair ? 0x4342 : 0x4140;
+    u32 biased;
+    int place = 0;
+    if constexpr (HAS_TABLE && BITS == 4) {
+      biased = permute(look_up_nibbles(unit.low[quad / 2], pair, 128 * EACH_BYTE), 0, quad % 2 ? 0x4341 : 0x4240);
+    } else if constexpr (HAS_TABLE || BITS == 8) {
+      biased = permute(level_bytes(unit, quad) ^ 128 * EACH_BYTE, 0, spread);
+    } else if constexpr (HIGH_BITS > 0) {
+      biased = permute(code_bytes(unit, quad) ^ MIDDLE * EACH_BYTE, 0, spread);
+    } else {
+      place = quad * BITS % 8;
+      const u32 fields = permute(unit.low[quad * BITS / 8], 0, spread), each = 0x10001u << place;
+      // (fields ^ bias) & mask. Left alone, the compiler makes two instructions of it.
+      asm("lop3.b32 %0, %1, %2, %3, 0x28;" : "=r"(biased) : "r"(fields), "r"(MIDDLE * each), "r"((2 * MIDDLE - 1) * each));
+    }
+    return Type::multiply_add(biased, Type::powers(Type::TOP - place), Type::powers(Type::STEP + BIAS_BIT) | 0x80008000);
   }
 
   // Flipping its top bit adds MIDDLE to a level on an even grid. Set into the mantissa of 2^23, it then needs no

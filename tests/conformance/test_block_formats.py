@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu.variants import Tile
+from linmat.backends.webgpu import lower_quantized
+from linmat.backends.webgpu.tuning import FAMILIES, PORTABLE
+from linmat.backends.webgpu.variants import Matrices, Tile
 
 from .checks import assert_exact, assert_within, guarded, integers, normal, placed, product
 from .formats import COVERING, Format, random_layer, turned
+from .matrix_stand_in import matrices_on
 from .targets import retargeted
+
+NVIDIA = FAMILIES["nvidia"]
 
 
 def rounded_inputs(rng, rows, width, group_size):
@@ -64,6 +69,55 @@ def test_tiles_load_through_the_decoder(shader_gpu, rng, format, tile, splits):
                 layer(placed(x, "float32", shader_gpu), residual=r, out=out)
             assert f"{tile.name}_quantized" in p.calls[0].kernel
             assert_exact(out, np.maximum(product(x, w.T) + b, 0) + r)
+
+
+INTEGER_TILES = [
+    *((format, SMALL_TILE) for format in WHOLE_UNITS[::2]),
+    (Format(8, "signed", None), NVIDIA.large_integers),
+    (Format(4, "zeros", 64), NVIDIA.medium_integers),
+    (Format(4, "levels", 96), PORTABLE.medium_integers),
+]
+
+
+@pytest.mark.parametrize(("format", "tile"), INTEGER_TILES, ids=lambda value: getattr(value, "name", str(value)))
+def test_integer_tiles(shader_gpu, rng, format, tile):
+    for m, k, n in [(tile.bm - 1, 225, 3), (tile.bm + 1, 211, tile.bn + 3)]:
+        x, b, r = rounded_inputs(rng, m, k, format.group_size), integers(rng, n), integers(rng, m, n)
+        layer, w = random_layer(rng, format, n, k, shader_gpu, bias=b, activation_bits=8)
+        with guarded((m, n), "float32", shader_gpu, gap=1) as out:
+            with retargeted(shader_gpu, tile), lm.profile() as p:
+                layer(placed(x, "float32", shader_gpu), residual=r, out=out)
+            assert "gemm_integer" in p.calls[0].kernel
+            assert_exact(out, product(x, w.T) + b + r)
+
+
+@pytest.mark.parametrize("block", [None, 32])
+def test_subgroup_matrices_take_decoded_slabs(shader_gpu, rng, monkeypatch, block):
+    monkeypatch.setattr(lower_quantized, "_SLAB_BYTES", 2 * 96 * 16)
+    arguments, turn = turned(rng, 96, block) if block else ({}, np.eye(96))
+    layer, w = random_layer(rng, Format(4, "zeros", 32), 40, 96, shader_gpu, **arguments)
+    x, plain = normal(rng, 129, 96, dtype="float16"), w @ turn
+    with matrices_on(shader_gpu), retargeted(shader_gpu, Matrices(32, 32, 32, 16, 16)), lm.profile() as p:
+        y = layer(placed(x, "float16", shader_gpu))
+    assert "matrices" in p.calls[0].kernel
+    assert_within(y, x @ plain.T, np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(plain, axis=1), 1 << 12)
+
+
+@pytest.mark.parametrize("m", [1, 3, 9])
+def test_the_few_rows_of_other_families(shader_gpu, rng, m):
+    x = integers(rng, m, 1059)
+    layer, w = random_layer(rng, Format(4, "zeros", 64), 67, 1059, shader_gpu)
+    with guarded((m, 67), "float32", shader_gpu, gap=1) as out, retargeted(shader_gpu, table=NVIDIA):
+        layer(placed(x, "float32", shader_gpu), out=out)
+        assert_exact(out, product(x, w.T))
+
+
+def test_fast_precision_is_an_option(shader_device, rng):
+    layer, w = random_layer(rng, Format(4, "levels", 64), 17, 101, shader_device)
+    x = integers(rng, 7, 101)
+    assert_exact(layer(x, precision="fast"), product(x, w.T))
+    with pytest.raises(lm.ArgumentError, match="precision"):
+        layer(x, precision="half")
 
 
 @pytest.mark.parametrize(("block", "dtype"), [(None, "float32"), (64, "float16"), (192, "float16")])

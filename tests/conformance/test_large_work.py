@@ -89,6 +89,12 @@ def softmax(device, rng):
     np.testing.assert_allclose(y, chosen / 4, rtol=1e-6)
 
 
+def packed_few_rows(device, rng):
+    x, weight = integers(rng, 9, 256), integers(rng, 2004, 256, high=7)
+    weight[:, ::64] = 7
+    assert_exact(lm.QuantizedLinear.from_weights(weight, device=device)(x), product(x, weight.T))
+
+
 def quantised(device, rng):
     x, weight = integers(rng, 523, 256), integers(rng, 20, 256, high=7)
     x[:, ::64], weight[:, ::64] = 127, 7
@@ -151,7 +157,8 @@ CASES = {
     "sift": (partial(top_k, 70, 1000, 5), {}),
     "merge": (partial(top_k, 9, 4200, 4200), {}),
     "quantize": (quantised, {}),
-    "gemm_quantized": (quantised, {}),
+    "gemm_quantized": (packed_few_rows, {}),
+    "gemm_integer": (quantised, {"forced": TILE}),
     "gemm_tiled, packed": (packed_tiles, {"forced": TILE}),
     "dequantize": (packed_rows, {}),
 }

@@ -14,13 +14,14 @@ from linmat.backends.cuda import lower_fwht, tuning
 from linmat.backends.cuda.kernel import Kernel, Source
 from linmat.backends.cuda.lowering import lower
 from linmat.core.dtypes import as_dtype, bfloat16, bool_, float16, float32, float64, int32
-from linmat.core.formats import SHIFTS, BlockFormat
+from linmat.core.formats import PLANES, SHIFTS, BlockFormat
 from linmat.core.scalars import ACTIVATIONS, SCALARS
 from linmat.core.view import View
 from linmat.plan import bases
 from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
+from linmat.plan.quantized import QuantizedAffine
 from linmat.plan.reductions import reduce
 from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, Reorder, RowOp, Scan, Scratch, TopK
 
@@ -32,6 +33,7 @@ if sys.platform == "darwin":
 from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
+NEED_SM_80 = {"gemm_quantized_tensor.cu", "quantized_input.cu"}
 NARROW = (float32, float16, bfloat16)
 # (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
 _NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
@@ -65,6 +67,25 @@ def reductions():
         yield from (TopK(dense(dtype, (2, 5000)), dense(dtype, (2, k)), dense(int32, (2, k))) for k in (50, 5000))
 
 
+def quantized_layers():
+    """Each way to feed the tensor cores, and the slabs."""
+    table = BlockFormat(4, 64, float16, tuple(range(-128, 128, 16)))
+    for format, m, dtype, activation_bits, block in [
+        (BlockFormat(4, 128), 32, float16, None, None),
+        (table, 1, float32, None, 64),
+        (table, 9, bfloat16, None, 64),
+        (table, 4096, float16, None, 64),
+        (BlockFormat(3, 16, float16, None, "zeros"), 3, float32, None, None),
+        (BlockFormat(8, None), 4096, float16, 8, None),
+        (BlockFormat(5, 32, float32, None, "offsets"), 9, float32, 8, 32),
+    ]:
+        op = QuantizedAffine("layer", (4096, 256), format, activation_bits, block, None, fits_float16=True)
+        codes, high_codes = (View.dense(int32, (4096, 8 * bits)) if bits else None for bits in PLANES[format.bits])
+        scales = View.dense(format.scale_dtype, (4096, format.groups(256) * format.numbers_per_group))
+        operands = [View.dense(dtype, (m, 256)), codes, scales, None, block and View.dense(float16, (256,)), high_codes]
+        yield from op.specs([*operands, None], View.dense(dtype, (m, 4096)), Scratch(8))
+
+
 def specs():
     """Work that reaches each variant. The FWHT's casts and signs, which only touch its ends, come at one length."""
     dense = View.dense
@@ -82,6 +103,7 @@ def specs():
         yield from (Gemm(square, square, square, activation=name) for name in ACTIVATIONS)
         yield every_function(square, integer=False)
     yield from reductions()
+    yield from quantized_layers()
     yield every_function(dense(int32, (1, 4, 4)), integer=True)
     for rows, b, n in itertools.product(tuning.MATVEC_ROWS, NARROW, (1024, 16384)):
         for a in {b, float32}:
@@ -98,7 +120,7 @@ def specs():
             yield Hadamard(row, row, base=bases.generate(order), **side)
     words, scales = dense(int32, (4, 8)), dense(float32, (4, 1))
     yield Quantize(dense(float32, (4, 32)), words, scales, 32, 7)
-    for m, bits, dtype in itertools.product((1, 4), (4, 8), (*NARROW, int32)):
+    for m, bits, dtype in zip(itertools.cycle((1, 4, 4)), itertools.cycle((4, 8)), (*NARROW, int32)):
         x_scales = scales if dtype is int32 else None
         yield QuantizedGemm(
             dense(dtype, (m, 32)), words, scales, dense(float32, (m, 4)), BlockFormat(bits, 32), 32, None, x_scales
@@ -133,7 +155,7 @@ def test_every_variant_compiles(card):
     assert all(step.shared_bytes <= card.shared_bytes and step.threads <= 1024 for step in work)
     sources = {step.source for step in work}
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
-    assert {source.filename for source in sources} == files
+    assert {source.filename for source in sources} == files - (NEED_SM_80 if card.capability < 80 else set())
     with ThreadPoolExecutor(2) as pool:
         images = pool.map(compiler.image, sources, itertools.repeat(card.capability))
         assert all(code.startswith(b"\x7fELF") for code in images)

@@ -43,6 +43,23 @@ class Contents(NamedTuple):
             result[part] = wide if self.factors is None else wide * self.factors
         return result
 
+    def fits_float16(self) -> bool:
+        """Whether no weight or bias can overflow float16, and the top level of each group is a normal number in it."""
+        format, gains = self.op.format, np.abs([1.0] if self.factors is None else self.factors)
+        top = max(map(abs, format.levels)) if format.levels else format.middle
+        least, most = np.inf, 0.0
+        for part in packing.row_chunks(*self.packed.scales.shape):
+            numbers = np.abs(self.packed.scales[part].astype(np.float32))
+            scales, shifts = numbers[:, :: format.numbers_per_group], numbers[:, 1::2]
+            scale, shift = float(scales.max()), float(shifts.max()) if format.shift else 0.0
+            most = max(most, scale * top * format.numbers_per_group + shift * (scale if format.shift == "zeros" else 1))
+            least = min(least, top * float(np.where(scales > 0, scales, np.inf).min()))
+        most *= float(gains.max()) * (self.op.block or 1) ** 0.5
+        least *= float(np.where(gains > 0, gains, np.inf).min())
+        bias = 0.0 if self.bias is None else float(np.abs(self.bias).max(initial=0))
+        limits = np.finfo(np.float16)
+        return least >= float(limits.smallest_normal) and max(most, bias) < float(limits.max)
+
 
 def finite(data: Any, name: str, kind: str = KIND) -> NDArray:
     values, dtype = read(data, f"{kind}: {name}")

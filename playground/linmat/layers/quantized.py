@@ -142,20 +142,29 @@ class QuantizedLinear(Layer):
                 None if bits is None else Parameter(bits, as_dtype(bits.dtype, exact=True), self._device, reload_bits)
             )
 
-        self._op, packed, bias, factors = contents
+        op, packed, bias, factors = contents
+        self._op = op._replace(fits_float16=contents.fits_float16())
         codes, high_codes, scales = (
             own(bits, reload and partial(_part_of, reload, index)) for index, bits in enumerate(packed)
         )
         self._parameters = [codes, scales, own(bias), own(factors), high_codes]
         return self
 
-    def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
-        """The result in the kind and dtype of `x`. Sums are float32."""
+    def __call__(
+        self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None, precision: str = "full"
+    ) -> Any:
+        """The result in the kind and dtype of `x`. Sums are float32.
+
+        `precision="fast"` lets a device round float32 input to 11 bits, as TF32 does.
+        """
+        op = self._op
+        if type(precision) is not str or precision != "full":
+            op = op._replace(fast=options.allows_tf32(KIND, precision))
         device = self._device if type(x) in self._direct else self._device_for(x, residual, out)
         if device is None:
-            return self._lazily(self._op, (x, *self._parameters, residual), out_dtype)
+            return self._lazily(op, (x, *self._parameters, residual), out_dtype)
         operands = (x, *[parameter and parameter.on(device) for parameter in self._parameters], residual)
-        return call(self._op, operands, out, out_dtype, None, 0)
+        return call(op, operands, out, out_dtype, None, 0)
 
     def _contents(self) -> Contents:
         held: list[Any] = [parameter and parameter.bits for parameter in self._parameters]

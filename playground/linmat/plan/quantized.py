@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType, float32, int32
 from ..core.formats import BlockFormat, padded
 from ..core.promotion import Counted, Operand, Role, Signature
-from ..core.view import Shape, View
+from ..core.view import Shape, View, ceil_div
 from .elementwise import apply, copy
 from .gather import Take
 from .hadamard import Transform
 from .products import Affine
-from .specs import Dequantize, Quantize, QuantizedGemm, Scratch, Spec
+from .specs import Dequantize, Quantize, QuantizedGemm, QuantizedLayer, Scratch, Spec
 
 
 def largest_code(bits: int) -> int:
@@ -49,6 +50,9 @@ class QuantizedAffine(NamedTuple):
     block: int | None
     """The length of the rotation's blocks, if there is one."""
     activation: str | None
+    fits_float16: bool = False
+    fast: bool = False
+    """`QuantizedLayer` explains these two."""
 
     @property
     def signature(self) -> Signature:
@@ -60,25 +64,17 @@ class QuantizedAffine(NamedTuple):
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
         x, codes, scales, bias, factors, high_codes, residual = operands
         (n, k), m = self.weight_shape, math.prod(out.shape[:-1])
-        group, groups = self.format.group(k), self.format.groups(k)
         with ExitStack() as stack:
 
-            def borrow(shape: Shape, ids: bool = False) -> View:
-                return stack.enter_context(scratch.borrow(int32 if ids else float32, shape))
+            def borrow(shape: Shape) -> View:
+                return stack.enter_context(scratch.borrow(float32, shape))
 
             def as_matrix(view: View) -> View | None:
                 """Kernels take two axes and nothing wider than float32."""
                 return view.reshape((m, view.shape[-1])) if view.dtype.itemsize <= 4 else None
 
-            if self.block is not None:
-                rotated = borrow(x.shape)
-                rotation = Transform("fwht", -1, "ortho", None, "natural", self.block, None)
-                yield from rotation.specs([x, factors], rotated, scratch)
-                x = rotated
-            elif factors is not None:
-                scaled = borrow(x.shape)
-                yield apply("multiply", [x, factors], scaled)
-                x = scaled
+            # The layer's own width is the same, and never a symbol.
+            x = x._replace(shape=(*x.shape[:-1], k))
             matrices: list[Any] = []
             for view in (x, residual and residual.broadcast(out.shape)):
                 if view is not None and as_matrix(view) is None:
@@ -86,20 +82,49 @@ class QuantizedAffine(NamedTuple):
                     yield copy(view, dense)
                     view = dense
                 matrices.append(view and as_matrix(view))
-            (x, residual), x_scales = matrices, None
-
-            if self.activation_bits is not None:
-                x_codes, x_scales = borrow((m, groups * group // 4), ids=True), borrow((m, groups))
-                yield Quantize(x, x_codes, x_scales, group, largest_code(self.activation_bits))
-                x = x_codes.narrow(1, 0, padded(k) // 4)
+            x, residual = matrices
             direct = as_matrix(out)
-            target = direct or borrow((m, n))
+            target, group = direct or borrow((m, n)), self.format.group(k)
             bias = bias and bias.broadcast((m, n))
-            yield QuantizedGemm(
-                x, codes, scales, target, self.format, group, high_codes, x_scales, bias, residual, self.activation
+            product = QuantizedGemm(
+                x, codes, scales, target, self.format, group, high_codes, None, bias, residual, self.activation
             )
+            largest = self.activation_bits and largest_code(self.activation_bits)
+            yield QuantizedLayer(product, factors, self.block, largest, self.fast, self.fits_float16)
             if direct is None:
                 yield copy(View.dense(float32, out.shape, target.slot), out)
+
+
+def turn(spec: QuantizedLayer, out: View, scratch: Scratch) -> Iterator[Spec]:
+    """out = the layer's input, scaled and rotated."""
+    operands: list[Any] = [spec.product.x, spec.factors]
+    if spec.block is not None:
+        yield from Transform("fwht", -1, "ortho", None, "natural", spec.block, None).specs(operands, out, scratch)
+    else:
+        yield apply("multiply", operands, out)
+
+
+def turn_back(weights: View, factors: Any, block: int | None, out: View, scratch: Scratch) -> Iterator[Spec]:
+    """out = decoded `weights` in the original basis."""
+    if block is not None:
+        yield from Transform("ifwht", -1, "ortho", None, "natural", block, None).specs([weights, factors], out, scratch)
+    else:
+        yield apply("multiply", [weights, factors], out)
+
+
+def unfused(spec: QuantizedLayer, scratch: Scratch) -> Iterator[Spec]:
+    product, (m, k) = spec.product, spec.product.x.shape
+    with ExitStack() as stack:
+        if spec.block is not None or spec.factors is not None:
+            product = replace(product, x=stack.enter_context(scratch.borrow(float32, (m, k))))
+            yield from turn(spec, product.x, scratch)
+        if spec.largest is not None:
+            groups = ceil_div(k, product.group)
+            codes = stack.enter_context(scratch.borrow(int32, (m, groups * product.group // 4)))
+            scales = stack.enter_context(scratch.borrow(float32, (m, groups)))
+            yield Quantize(product.x, codes, scales, product.group, spec.largest)
+            product = replace(product, x=codes.narrow(1, 0, padded(k) // 4), x_scales=scales)
+        yield product
 
 
 class QuantizedTake(NamedTuple):
@@ -135,10 +160,7 @@ class QuantizedTake(NamedTuple):
             target = direct or stack.enter_context(scratch.borrow(float32, (count, width)))
             yield Dequantize(codes, scales, target, self.format, self.format.group(width), high_codes)
             decoded = View.dense(float32, out.shape, target.slot)
-            if self.block is not None:
-                rotation = Transform("ifwht", -1, "ortho", None, "natural", self.block, None)
-                yield from rotation.specs([decoded, factors], out, scratch)
-            elif factors is not None:
-                yield apply("multiply", [decoded, factors], out)
+            if self.block is not None or factors is not None:
+                yield from turn_back(decoded, factors, self.block, out, scratch)
             elif direct is None:
                 yield copy(decoded, out)

@@ -245,6 +245,26 @@ class QuantizedGemm:
 
 
 @dataclass(frozen=True)
+class QuantizedLayer:
+    """`product`, whose float `x` is first multiplied by `factors`, rotated in blocks, and rounded, as far as is set.
+
+    A backend with no kernels that join these does the steps of `quantized.unfused`.
+    """
+
+    product: QuantizedGemm
+    factors: View | None = None
+    """(K,)."""
+    block: int | None = None
+    largest: int | None = None
+    """That of the `Quantize`."""
+    fast: bool = False
+    """Whether the turned `x` may be rounded to 11 bits. That, or rounding the weight, is always allowed between an `x`
+    and an `out` of half types."""
+    fits_float16: bool = False
+    """Whether the weight in the original basis, and the bias, are known to lie in float16's range."""
+
+
+@dataclass(frozen=True)
 class Dequantize:
     """out = the (N, K) weight that packed rows stand for, at any strides. The rest is as in `QuantizedGemm`."""
 
@@ -269,6 +289,7 @@ Spec: TypeAlias = (
     | TopK
     | Quantize
     | QuantizedGemm
+    | QuantizedLayer
     | Dequantize
 )
 

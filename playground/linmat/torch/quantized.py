@@ -31,7 +31,7 @@ _BUFFERS = ("codes", "scales", "shift", "signs", "high_codes")
 
 
 class _Arguments(NamedTuple):
-    """What the operator takes after its input. Programs that the first release exported leave out the last three."""
+    """What the operator takes after its input. Programs that the first release exported leave out the last four."""
 
     codes: Tensor
     scales: Tensor
@@ -45,12 +45,15 @@ class _Arguments(NamedTuple):
     high_codes: Tensor | None = None
     levels: list[int] | None = None
     shift: str | None = None
+    fits_float16: bool = False
 
     def op(self) -> QuantizedAffine:
         dtype = float16 if self.scales.dtype == torch.float16 else float32
         format = BlockFormat(self.bits, self.group_size, dtype, tuple(self.levels) if self.levels else None, self.shift)
         shape = self.codes.shape[0], self.in_features
-        return QuantizedAffine("quantized_linear", shape, format, self.activation_bits, self.block, None)
+        return QuantizedAffine(
+            "quantized_linear", shape, format, self.activation_bits, self.block, None, self.fits_float16
+        )
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
@@ -79,6 +82,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         self.bits, self.group_size, self.activation_bits = layer.bits, layer.group_size, layer.activation_bits
         self.block, format = layer._op.block, layer._op.format
         self._levels, self._group_shift = list(format.levels) if format.levels else None, format.shift
+        self._fits_float16 = layer._op.fits_float16
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
@@ -86,7 +90,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         """The first release had no tables, zero points or second plane."""
-        super().__setstate__({"_levels": None, "_group_shift": None, **pickled})
+        super().__setstate__({"_levels": None, "_group_shift": None, "_fits_float16": False, **pickled})
         if "high_codes" not in self._buffers:
             self.register_buffer("high_codes", None, persistent=False)
 
@@ -104,6 +108,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             self.high_codes,
             self._levels,
             self._group_shift,
+            self._fits_float16,
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -251,7 +256,7 @@ _operator = operators.define(
     "quantized_linear",
     "(Tensor x, Tensor codes, Tensor scales, Tensor? bias, Tensor? signs, int in_features, int bits, "
     "int? group_size, int? activation_bits, int? block, Tensor? high_codes=None, int[]? levels=None, "
-    "str? shift=None) -> Tensor",
+    "str? shift=None, bool fits_float16=False) -> Tensor",
     _run,
     _empty,
 )

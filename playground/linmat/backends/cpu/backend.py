@@ -6,8 +6,8 @@ import numpy as np
 
 from ...core import ram
 from ...core.dtypes import NDArray
-from ...plan import hadamard
-from ...plan.specs import Gemm, Hadamard, Scratch, Spec
+from ...plan import hadamard, quantized
+from ...plan.specs import Gemm, Hadamard, QuantizedLayer, Scratch, Spec
 from ..protocol import Backend, Launch
 from . import deep
 from .kernels import in_numpy
@@ -38,6 +38,8 @@ class CpuBackend(Backend):
     def prepare(self, spec: Spec, scratch: Scratch) -> list[Launch]:
         if isinstance(spec, Hadamard) and spec.base is not None:
             return [launch for part in hadamard.unfused(spec, scratch) for launch in self.prepare(part, scratch)]
+        if isinstance(spec, QuantizedLayer):
+            return [launch for part in quantized.unfused(spec, scratch) for launch in self.prepare(part, scratch)]
         if isinstance(spec, Gemm) and (piece := deep.piece_length(spec, compiled=self.target is not None)):
             return [deep.in_pieces(spec, piece, scratch, self.prepare)]
         return in_numpy(spec, scratch) if self.target is None else lower(spec, self.target, scratch)

@@ -10,7 +10,7 @@ from ...core.dtypes import DType, NDArray, accumulator, decode, encode
 from ...core.errors import IndexingError
 from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
-from ...plan import hadamard, products
+from ...plan import hadamard, products, quantized
 from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
 from ...plan.specs import (
@@ -21,6 +21,7 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    QuantizedLayer,
     Reduce,
     Reorder,
     RowFormula,
@@ -57,6 +58,8 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, _row_op, spec, accumulator(*(view.dtype for view in views_of(spec).values())))]
         case Gather():
             return [numpy_launch(name, _gather, spec)]
+        case QuantizedLayer():
+            return [launch for part in quantized.unfused(spec, scratch) for launch in in_numpy(part, scratch)]
         case Quantize():
             return [numpy_launch(name, quantized_numpy.quantize, spec)]
         case Dequantize():

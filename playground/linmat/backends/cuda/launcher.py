@@ -20,7 +20,8 @@ from .kernel import Kernel, Source, params_bytes
 from .memory import Buffer, Pool
 from .streams import Stream, Streams
 
-_STATIC_SHARED_BYTES = 48 << 10
+# A kernel gets 48 KiB without asking, and some of that may be its own arrays.
+_STATIC_SHARED_BYTES = 47 << 10
 # Each base that a caller supplies is a variant of its own, so their number has no end.
 _MAX_MODULES = 1024
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...core.errors import OutOfMemoryError
 from ...core.formats import UNIT, piece_of
-from ...core.view import ceil_div
+from ...core.view import View, ceil_div
 from ...plan.specs import Dequantize, Quantize, QuantizedGemm
 from . import tuning
 from .expressions import activation
@@ -16,8 +16,9 @@ from .tuning import Packed, Target
 
 # The kernels count along a row in 32 bits, and look ahead of where they are.
 _LONGEST_ROW = 1 << 30
-# The high plane is one more operand than other kernels have.
-_ROLES = ROLES + 1
+_DECODED_LINES = 8
+PACKED_ROLES = ROLES + 2
+"""The high plane and the factors are two more operands than other kernels have."""
 
 
 def _require_short(depth: int) -> None:
@@ -34,7 +35,7 @@ def quantize(spec: Quantize) -> Iterator[Kernel]:
     yield Kernel("quantize", source, [spec.codes, spec.x, spec.scales], blocks, THREADS, scalars)
 
 
-def _decoder(spec: QuantizedGemm | Dequantize) -> dict[str, object]:
+def decoder(spec: QuantizedGemm | Dequantize) -> dict[str, object]:
     """What decoder.cuh is told."""
     format = spec.format
     return {
@@ -47,12 +48,34 @@ def _decoder(spec: QuantizedGemm | Dequantize) -> dict[str, object]:
     }
 
 
-def dequantize(spec: Dequantize) -> Iterator[Kernel]:
-    rows, width = spec.out.shape
+def turning(x: View | None, factors: View | None, block: int | None) -> dict[str, object]:
+    """What octets.cuh is told."""
+    return {
+        "HAS_FACTORS": int(factors is not None),
+        "FACTOR_TYPE": factors.dtype if factors else "float32",
+        "ROTATION": block or 1,
+        "ROTATION_NORM": (block or 1) ** -0.5,
+        "IN_RUNS": int(all(view.has_runs(-1, 4) for view in (x, factors) if view)),
+    }
+
+
+def dequantize(spec: Dequantize, factors: View | None = None, block: int | None = None) -> Iterator[Kernel]:
+    """With a layer's `factors` and `block`, the weight comes out in the original basis."""
+    out, (rows, width) = spec.out, spec.out.shape
     _require_short(width)
-    count, source = rows * ceil_div(width, UNIT), Source.of("dequantize.cu", _ROLES, **_decoder(spec), THREADS=THREADS)
-    roles = [spec.out, None, spec.codes, None, None, spec.scales, None, spec.high_codes]
-    yield Kernel("dequantize", source, roles, ceil_div(count, THREADS), THREADS, {"count": count, "depth": spec.group})
+    source = Source.of(
+        "dequantize.cu",
+        PACKED_ROLES,
+        **decoder(spec),
+        **turning(None, factors, block),
+        OUT_TYPE=out.dtype,
+        ALIGNED=int(out.dtype.itemsize == 2 and out.has_runs(-1, 8)),
+        LINES=_DECODED_LINES,
+        THREADS=THREADS,
+    )
+    roles = [out, None, spec.codes, None, None, spec.scales, None, spec.high_codes, factors and factors.insert_axis(0)]
+    blocks = ceil_div(32 * ceil_div(rows, _DECODED_LINES) * ceil_div(width, 256), THREADS)
+    yield Kernel("dequantize", source, roles, blocks, THREADS, {"count": spec.group, "depth": width})
 
 
 def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
@@ -60,8 +83,8 @@ def product(spec: QuantizedGemm, target: Target) -> Iterator[Kernel]:
     variant = target.forced if isinstance(target.forced, Packed) else tuning.packed(m, spec.format, UNIT // piece)
     source = Source.of(
         "gemm_quantized.cu",
-        _ROLES,
-        **_decoder(spec),
+        PACKED_ROLES,
+        **decoder(spec),
         **activation(spec.activation),
         PIECES=UNIT // piece,
         INTEGERS=int(spec.x_scales is not None),

@@ -13,6 +13,7 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    QuantizedLayer,
     Reduce,
     Reorder,
     RowFormula,
@@ -28,6 +29,7 @@ from . import (
     lower_fwht,
     lower_gather,
     lower_gemm,
+    lower_layer,
     lower_quantized,
     lower_reductions,
     lower_rows,
@@ -45,6 +47,13 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel | Bla
             return lower_quantized.quantize(spec)
         case Dequantize():
             return lower_quantized.dequantize(spec)
+        case QuantizedLayer():
+            steps = lower_layer.steps(spec, target, scratch)
+            return (
+                work
+                for step in steps
+                for work in ([step] if isinstance(step, Kernel) else lower(step, target, scratch))
+            )
         case QuantizedGemm():
             return lower_quantized.product(spec, target)
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):

@@ -83,7 +83,48 @@ class Packed(NamedTuple):
         return "gemm_quantized"
 
 
-Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | Packed | str
+class PackedTile(NamedTuple):
+    """A variant of gemm_quantized_tensor.cu, which explains the fields."""
+
+    width: int
+    height: int
+    across: int
+    down: int
+    deep: int
+    span: int
+    stages: int
+    blocks: int = 1
+    resident: bool = True
+    """Whether the kernel itself scales, rotates and splits an input that is small enough."""
+
+    @property
+    def name(self) -> str:
+        return "gemm_quantized_tensor"
+
+    @property
+    def cols(self) -> int:
+        return 16 * self.width * self.across
+
+    @property
+    def lines(self) -> int:
+        return 8 * self.height * self.down
+
+    @property
+    def depth(self) -> int:
+        return self.span * self.deep
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.across * self.down * self.deep
+
+
+class Slabs(NamedTuple):
+    """A packed weight is decoded for cuBLASLt, at most `nbytes` at a time."""
+
+    nbytes: int = 64 << 20
+
+
+Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | Packed | PackedTile | Slabs | str
 """Kernels with nothing to tune go by name: "gemm_small", "cublaslt" and "fwht_strided"."""
 
 
@@ -138,3 +179,21 @@ def packed(rows: int, format: BlockFormat, pieces: int) -> Packed:
     """A lone row takes two units at a time where their words and numbers fit in the registers."""
     light = format.bits <= 4 and format.shift is None and pieces == 1
     return Packed(1, 4, 4, 2 if light else 1, 5) if rows == 1 else Packed(4, 4, 4, 1, 3)
+
+
+SLAB_ROWS = 320
+"""From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every tile."""
+
+
+def packed_tile(lines: int, n: int, k: int, integers: bool, multiprocessors: int) -> PackedTile:
+    """For `lines` of x, and an (n, k) weight."""
+    share = min(-(-n // (16 * multiprocessors)), 10)
+    width = 1 if share <= 2 else 3 if share % 3 == 0 else 2
+    across = -(-share // width)
+    if lines <= 32:
+        return PackedTile(
+            width, 1 if lines <= 8 else 2 if lines <= 16 else 4, across, 1, 8 if across == 1 else 4, 64, 4
+        )
+    if lines <= 64:
+        return PackedTile(width, 8, across, 1, 4 if across <= 2 else 2, 64, 4)
+    return PackedTile(2, 8, 4, 2, 1, 128, 3)

@@ -1,4 +1,4 @@
-"""`Quantize`, `QuantizedGemm` and `Dequantize` specs as kernels."""
+"""The specs of packed weights as kernels."""
 
 from __future__ import annotations
 
@@ -6,22 +6,30 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ...core.dtypes import float16, float32
 from ...core.errors import OutOfMemoryError
 from ...core.formats import UNIT, piece_of
 from ...core.view import View, ceil_div
+from ...plan import quantized, slabs
 from ...plan.elementwise import copy
-from ...plan.specs import Dequantize, Quantize, QuantizedGemm, Scratch
+from ...plan.specs import Dequantize, Quantize, QuantizedGemm, QuantizedLayer, Scratch, Spec
 from . import decoder, splitting, tiled_quantized
 from .driver import INTEGER_DOT
 from .expressions import activation
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target
+from .tuning import MEDIUM_MATRICES
+from .variants import Matrices, Packed
 
-# For a target with `capped_loops`. A turn takes 128 or 1,024 inputs.
+# For a target with `capped_loops`. A turn takes at least 128 or 1,024 inputs, or beside a table, 512.
 _MAX_GROUP = 8_000_000
 _MAX_INPUTS = 64_000_000
 _DEQUANTIZE_THREADS = 128
+_LONG_GROUP = 512
+_SLAB_ROWS = 128
+_SLAB_BYTES = 48 << 20
+_LEAN = Packed(4, 16)
 
 
 def _require_length(what: str, length: int, most: int, target: Target) -> None:
@@ -68,12 +76,32 @@ def _quantize(spec: Quantize) -> Iterator[Kernel]:
         "largest": float(spec.largest),
     }
     vectors = ["x"] if spec.x.has_runs(-1, 4) else []
+    constants = {"THREADS": 256 if spec.group >= _LONG_GROUP else 32}
     for views in ({"out": spec.scales, "x": spec.x}, {"out": spec.codes, "x": spec.x, "scales": spec.scales}):
-        yield Kernel("quantize", "quantize.wgsl", {}, views, ["col"], vectors, params, spec.scales.size)
+        yield Kernel("quantize", "quantize.wgsl", constants, views, ["col"], vectors, params, spec.scales.size)
+
+
+def layer(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Iterator[Spec]:
+    """Subgroup matrices take float16 alone, and with enough rows they more than repay decoding the weight to it."""
+    x = spec.product.x
+    matrices = isinstance(target.forced, Matrices) or (target.forced is None and target.offers(MEDIUM_MATRICES))
+    if not (matrices and x.dtype is float16 and slabs.allowed(spec) and x.shape[0] >= _SLAB_ROWS):
+        return quantized.unfused(spec, scratch)
+
+    def decode(slab: Dequantize) -> Iterator[Spec]:
+        if spec.factors is None and spec.block is None:
+            yield slab
+            return
+        with scratch.borrow(float32, slab.out.shape) as turned:
+            yield replace(slab, out=turned)
+            yield from quantized.turn_back(turned, spec.factors, spec.block, slab.out, scratch)
+
+    return slabs.steps(spec, _SLAB_BYTES, decode, scratch)
 
 
 def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    _require_length("inputs", spec.codes.shape[1] // spec.format.low_bits * UNIT, _MAX_INPUTS, target)
+    most = _MAX_INPUTS // 2 if spec.format.levels else _MAX_INPUTS
+    _require_length("inputs", spec.codes.shape[1] // spec.format.low_bits * UNIT, most, target)
     results = ("out", "bias", "residual")
     rows = dict.fromkeys(("x", "x_scales", *results), 0)
     cols = dict.fromkeys(decoder.views(spec), 0) | dict.fromkeys(results, 1)
@@ -91,32 +119,43 @@ def _views_of(spec: QuantizedGemm) -> dict[str, View]:
     return {name: view for name in names if (view := getattr(spec, name))}
 
 
+def _for_few_rows(spec: QuantizedGemm, target: Target) -> Packed:
+    table, m = target.tuning, spec.out.shape[0]
+    variant = table.packed_one_row if m == 1 else table.packed_few_rows if m <= 4 else table.packed_many_rows
+    room = target.limits.workgroup_bytes - 4 * len(spec.format.levels or ())
+    return variant if variant.workgroup_bytes <= room else _LEAN
+
+
 def _product(spec: QuantizedGemm, target: Target) -> Kernel:
     views = {"c" if name == "bias" else name: view.insert_axis(0) for name, view in _views_of(spec).items()}
     (m, n), units = spec.out.shape, spec.codes.shape[1] // spec.format.low_bits
-    threads, piece = target.tuning.quantized_threads, piece_of(spec.group)
-    rows, unroll = (1, target.tuning.quantized_unroll) if m == 1 else (4, 1)
+    piece, tile = piece_of(spec.group), tiled_quantized.integer_tile_for(spec, target)
     constants = {
         **activation(spec.activation),
         **decoder.constants(spec.format, level_bytes=spec.x_scales is not None),
-        "PIECES": UNIT // piece,
-        "THREADS": threads,
-        "ROWS": rows,
-        "UNROLL": unroll,
         "INTEGER_DOT": INTEGER_DOT in target.features,
     }
     params = {
         **{"m": m, "n": n, "k": spec.x.shape[1], "alpha": 1.0, "beta": 1.0},
         **decoder.params(spec.format),
-        **{"units": units, "pieces_per_group": spec.group // piece, "tiles_down": ceil_div(m, rows)},
+        "units": units,
     }
+    if tile is not None:
+        name, rows, cols = "gemm_integer", tile.bm, tile.bn
+        constants.update(BM=rows, BN=cols, TM=tile.tm, TN=tile.tn, UNROLL=tile.unroll)
+        constants["UNBROKEN"] = bool(spec.group >= units * UNIT)
+        params["units_per_group"] = spec.group // UNIT
+    else:
+        variant = _for_few_rows(spec, target)
+        name, rows, cols = "gemm_quantized", variant.rows, variant.cols
+        constants.update({field.upper(): value for field, value in variant._asdict().items()}, PIECES=UNIT // piece)
+        params["pieces_per_group"] = spec.group // piece
+    params["tiles_down"] = ceil_div(m, rows)
     # These are read a word at a time, and so is a unit of fewer than four words.
     singly = {"scales", "x_scales", "high_codes", *["codes"] * (spec.format.low_bits < 4)}
     vectors = [name for name, view in views.items() if name not in singly and view.has_runs(-1, 4)]
-    groups, flops = ceil_div(m, rows) * ceil_div(n, threads // 8), 2 * m * n * units * UNIT
-    return Kernel(
-        "gemm_quantized", "gemm_quantized.wgsl", constants, views, ["row", "col"], vectors, params, groups, flops
-    )
+    groups, flops = ceil_div(m, rows) * ceil_div(n, cols), 2 * m * n * units * UNIT
+    return Kernel(name, f"{name}.wgsl", constants, views, ["row", "col"], vectors, params, groups, flops)
 
 
 def dequantize(spec: Dequantize, target: Target, scratch: Scratch) -> Iterator[Kernel]:

@@ -13,6 +13,7 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    QuantizedLayer,
     Reduce,
     Reorder,
     RowFormula,
@@ -45,6 +46,12 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_quantized.quantize(spec, target, scratch)
         case Dequantize():
             return lower_quantized.dequantize(spec, target, scratch)
+        case QuantizedLayer():
+            return (
+                kernel
+                for part in lower_quantized.layer(spec, target, scratch)
+                for kernel in lower(part, target, scratch)
+            )
         case QuantizedGemm():
             return lower_quantized.product(spec, target, scratch)
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):

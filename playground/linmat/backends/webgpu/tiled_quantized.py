@@ -35,6 +35,20 @@ def tile_for(spec: QuantizedGemm, target: Target) -> Tile | None:
     return variant if isinstance(variant, Tile) and spec.out.shape[0] > _FEW_ROWS else None
 
 
+def integer_tile_for(spec: QuantizedGemm, target: Target) -> Tile | None:
+    if spec.x_scales is None or 4 * spec.x.shape[1] > _MAX_DEPTH:
+        return None
+    if isinstance(target.forced, Tile):
+        return target.forced
+    (m, n), table = spec.out.shape, target.tuning
+    if m <= _FEW_ROWS:
+        return None
+    large = table.large_integers
+    # With several groups, a thread holds float sums beside its integer ones.
+    fills = spec.x_scales.shape[1] == 1 and ceil_div(m, large.bm) * ceil_div(n, large.bn) >= 2 * table.busy
+    return large if fills else table.medium_integers
+
+
 def kernels(spec: QuantizedGemm, tile: Tile, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     outline, (m, n) = _outline(spec), spec.out.shape
     most_splits = target.binding_bytes // (16 * m * ceil_div(n, 4))

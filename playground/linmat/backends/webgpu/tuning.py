@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .variants import Direct, Matrices, Matvec, Radix, Small, Tile, Variant
+from .variants import Direct, Matrices, Matvec, Packed, Radix, Small, Tile, Variant
 
 # Shader compilers for CPUs take seconds over a fully unrolled tile, and Apple's GPUs are reported to run it slower.
 _LOOPED_128 = Tile(128, 128, 8, 8, 8, unroll=False)
@@ -33,8 +33,13 @@ class Tuning(NamedTuple):
     base_threads: int = 128
     base_bytes: int = 16 << 10
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
-    quantized_threads: int = 128
-    quantized_unroll: int = 2
+    packed_one_row: Packed = Packed(1, 32, unroll=2)
+    packed_few_rows: Packed = Packed(4, 32)
+    packed_many_rows: Packed = Packed(4, 32)
+    """For a quantised weight and 1, up to 4, and more rows."""
+    large_integers: Tile = _LOOPED_64
+    medium_integers: Tile = _LOOPED_64
+    """For gemm_integer.wgsl, whose depth is always a unit."""
     submit_work: int = 1 << 34
     """The most operations in one submit: well under a second's worth for the family's slow members."""
 
@@ -63,6 +68,9 @@ FAMILIES = {
         medium=Tile(64, 64, 16, 8, 4),
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
+        packed_many_rows=Packed(8, 16),
+        large_integers=Tile(128, 128, 16, 8, 8),
+        medium_integers=Tile(64, 64, 16, 8, 4),
         radix=Radix(11, 3, 11),
         submit_work=1 << 38,
     ),

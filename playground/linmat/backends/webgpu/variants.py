@@ -71,6 +71,24 @@ class Small(NamedTuple):
         return "gemm_small"
 
 
+class Packed(NamedTuple):
+    """A variant of gemm_quantized.wgsl, which explains the fields."""
+
+    rows: int
+    lanes: int
+    threads: int = 128
+    unroll: int = 1
+
+    @property
+    def cols(self) -> int:
+        return 4 * self.threads // self.lanes
+
+    @property
+    def workgroup_bytes(self) -> int:
+        """With float input, and apart from the decoder's table."""
+        return 16 * self.rows * max(8 * self.lanes * self.unroll, self.threads)
+
+
 class Radix(NamedTuple):
     """A variant of fwht.wgsl: tiles of at least 2**tile_bits elements, 2**register_bits vec4s to a thread."""
 

@@ -1,0 +1,81 @@
+// Scales and rotates a row of x in each block, and writes its first p.count values as the tensor cores take them:
+//
+// TERMS  three rows of bfloat16 that add up to it exactly
+// HALF   float16, and the power of two that it was divided by to fit that type's range
+// CODES  int8 within ±p.alpha, and a scale for each GROUP values. That is a power of two up to 256, or 0 for the row
+#include "octets.cuh"
+
+enum Form { TERMS, HALF, CODES };
+constexpr int SCALES = SECOND, ROW = AXES - 2;
+
+// As integers, magnitudes keep their order, and an infinity or a NaN comes out on top.
+INLINE u32 largest_in(const Octet& v, u32 size) {
+#pragma unroll
+  for (int i = 0; i < 8; i++) size = max(size, __float_as_uint(v[i]) & 0x7fffffff);
+  return size;
+}
+
+template <int LANES>
+INLINE u32 largest_among(u32 size) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) size = max(size, __shfl_xor_sync(~0u, size, distance));
+  return size;
+}
+
+INLINE float scale_for(const Params& p, u32 size) {
+  if constexpr (FORM == HALF) return __uint_as_float(max(int(size >> 23) - 14, 1) << 23);
+  else return size < 0x7f800000 ? __uint_as_float(size) / float(p.alpha) : __uint_as_float(0x7fc00000);
+}
+
+INLINE void store_codes(char* first, const Octet& v, float scale, float largest) {
+  Pack<signed char, 8> codes;
+#pragma unroll
+  for (int i = 0; i < 8; i++) codes.at[i] = scale > 0 ? __float2int_rn(fminf(fmaxf(v[i] / scale, -largest), largest)) : 0;
+  store_whole(first, codes);
+}
+
+KERNEL(1024, 1) {
+  const i64 row = blockIdx.x;
+  const int lane = threadIdx.x % 32, mine = 8 * threadIdx.x, turn = 8 * blockDim.x, width = p.count;
+  const i64 stride = FORM == CODES ? width : 2 * width;
+  char* out = p.data[OUT] + row * (FORM == TERMS ? 3 : 1) * stride;
+  float* scales = (float*)p.data[SCALES] + row * p.operand[SCALES].step[ROW];
+  Octet v;
+  load_turned<X_TYPE>(p, row, mine, v);
+
+  float scale = 1;
+  if constexpr (FORM != TERMS && GROUP == 0) {
+    __shared__ u32 sizes[32];
+    u32 size = largest_in(v, 0);
+    // The whole warp must take each turn, so the bound is on its first octet.
+    for (int first = mine + turn; first - 8 * lane < width; first += turn) {
+      Octet later;
+      load_turned<X_TYPE>(p, row, first, later);
+      size = largest_in(later, size);
+    }
+    size = largest_among<32>(size);
+    if (lane == 0) sizes[threadIdx.x / 32] = size;
+    __syncthreads();
+    scale = scale_for(p, largest_among<32>(lane < blockDim.x / 32 ? sizes[lane] : 0));
+    if (threadIdx.x == 0) scales[0] = scale;
+  }
+
+  for (int first = mine; first - 8 * lane < width; first += turn) {
+    if (first != mine) load_turned<X_TYPE>(p, row, first, v);
+    if constexpr (GROUP > 0) {
+      scale = scale_for(p, largest_among<GROUP / 8>(largest_in(v, 0)));
+      if (first < width && (first & GROUP - 1) == 0) scales[first / max(GROUP, 1)] = scale;
+    }
+    if (first >= width) continue;
+    if constexpr (FORM == TERMS) {
+      store_terms(out + 2 * first, stride, v);
+    } else if constexpr (FORM == CODES) {
+      store_codes(out + first, v, scale, p.alpha);
+    } else {
+      const float inverse = 1 / scale;
+#pragma unroll
+      for (int i = 0; i < 8; i++) v[i] *= inverse;
+      store_run((float16*)out + first, v);
+    }
+  }
+}

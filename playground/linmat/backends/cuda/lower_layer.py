@@ -1,0 +1,118 @@
+"""A `QuantizedLayer` as tiles on tensor cores, decoded slabs for cuBLASLt, or the mat-vec of older cards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from ...core.dtypes import DType, bfloat16, float16, float32, int32
+from ...core.formats import padded
+from ...core.view import View, ceil_div
+from ...plan import quantized, slabs
+from ...plan.bases import is_power_of_two
+from ...plan.specs import QuantizedGemm, QuantizedLayer, Scratch, Spec
+from . import lower_packed, lower_quantized, tuning
+from .kernel import Kernel, Source
+from .lower_packed import Tiled
+from .tuning import Packed, PackedTile, Slabs, Target
+
+Steps: TypeAlias = Iterator[Kernel | Spec]
+
+# A warp's octets cover this many values, so longer rotations and groups take kernels of their own.
+_WARP_DEPTH = 256
+# Within a tile, scales are indexed with 32 bits.
+_LONGEST_ROW = 1 << 24
+_TERMS = 3
+# The terms of two rows fit in the instruction's eight lines.
+_RESIDENT_ROWS = 2
+_RESIDENT_BYTES = 64 << 10
+
+
+def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
+    if target.capability < 80 or isinstance(target.forced, Packed) or spec.product.x.shape[1] > _LONGEST_ROW:
+        return quantized.unfused(spec, scratch)
+    if variant := _slabs_for(spec, target):
+        decode = partial(lower_quantized.dequantize, factors=spec.factors, block=spec.block)
+        return slabs.steps(spec, variant.nbytes, decode, scratch)
+    return _in_tiles(spec, target, scratch)
+
+
+def _within_warp(length: int | None) -> bool:
+    return length is None or (length <= _WARP_DEPTH and is_power_of_two(length))
+
+
+def _between_halves(product: QuantizedGemm) -> bool:
+    return product.x.dtype.itemsize == 2 and product.out.dtype.itemsize == 2
+
+
+def _slabs_for(spec: QuantizedLayer, target: Target) -> Slabs | None:
+    x, out = spec.product.x, spec.product.out
+    if not (slabs.allowed(spec) and _within_warp(spec.block)):
+        return None
+    if isinstance(target.forced, Slabs | PackedTile):
+        return target.forced if isinstance(target.forced, Slabs) else None
+    return Slabs() if x.shape[0] >= tuning.SLAB_ROWS and x.has_runs(-1, 8) and out.has_runs(-1, 8) else None
+
+
+def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
+    product, (m, k) = spec.product, spec.product.x.shape
+    may_narrow = spec.fast or _between_halves(product)
+    if spec.largest is not None and k > product.group and not _within_warp(product.group):
+        for step in quantized.unfused(spec, scratch):
+            yield _product(Tiled(step, k, int32), target) if isinstance(step, QuantizedGemm) else step
+        return
+    with ExitStack() as stack:
+        if not _within_warp(spec.block):
+            product = replace(product, x=stack.enter_context(scratch.borrow(float32, (m, k))))
+            yield from quantized.turn(spec, product.x, scratch)
+            spec = replace(spec, product=product, factors=None, block=None)
+        x = product.x
+        if spec.largest is None:
+            if spec.factors is None and spec.block is None and x.dtype.itemsize == 2 and x.has_runs(-1, 8):
+                yield _product(Tiled(product, k, x.dtype), target)
+                return
+            if rows := _resident_rows(x, target):
+                yield _product(Tiled(product, k, bfloat16, _TERMS, rows, spec.factors, spec.block), target)
+                return
+        operand = int32 if spec.largest is not None else float16 if may_narrow else bfloat16
+        terms, groups = _TERMS if operand is bfloat16 else 1, ceil_div(k, product.group) if operand is int32 else 1
+        lines = stack.enter_context(scratch.borrow(operand, (m * terms, padded(k) // (4 if operand is int32 else 1))))
+        scales = None if operand is bfloat16 else stack.enter_context(scratch.borrow(float32, (m, groups)))
+        yield _input(spec, operand, lines, scales, target)
+        yield _product(Tiled(replace(product, x=lines, x_scales=scales), k, operand, terms), target)
+
+
+def _resident_rows(x: View, target: Target) -> int:
+    """How many rows the product's own kernel has room for, or 0 if the input needs a pass of its own."""
+    m, k = x.shape
+    if m > _RESIDENT_ROWS or (isinstance(target.forced, PackedTile) and not target.forced.resident):
+        return 0
+    rows = 1 if m == 1 else _RESIDENT_ROWS
+    return rows if rows * _TERMS * 2 * lower_packed.resident_depth(k) <= _RESIDENT_BYTES else 0
+
+
+def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | None, target: Target) -> Kernel:
+    x, (m, k) = spec.product.x, spec.product.x.shape
+    source = Source.of(
+        "quantized_input.cu",
+        lower_quantized.PACKED_ROLES,
+        **lower_quantized.turning(x, spec.factors, spec.block),
+        X_TYPE=x.dtype,
+        FORM={int32: "CODES", float16: "HALF", bfloat16: "TERMS"}[operand],
+        GROUP=spec.product.group if operand is int32 and k > spec.product.group else 0,
+    )
+    roles = [lines, x, scales, *[None] * 5, spec.factors and spec.factors.insert_axis(0)]
+    scalars = {"count": padded(k), "depth": k, "alpha": spec.largest or 0}
+    return Kernel("quantized_input", source, roles, m, 32 * min(ceil_div(k, _WARP_DEPTH), 32), scalars)
+
+
+def _product(work: Tiled, target: Target) -> Kernel:
+    (m, n), tile = work.spec.out.shape, target.forced
+    if not isinstance(tile, PackedTile):
+        tile = tuning.packed_tile(m * work.terms, int(n), work.depth, work.operand is int32, target.multiprocessors)
+    if work.resident:
+        tile = tile._replace(height=1, down=1)
+    return lower_packed.kernel(work, lower_packed.fitted(work, tile, target.shared_bytes))
