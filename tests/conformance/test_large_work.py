@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu import tuning
+from linmat.backends.webgpu import lower_attention, tuning
 from linmat.backends.webgpu.driver import Limits
 from linmat.backends.webgpu.kernel import window
 from linmat.backends.webgpu.target import Target
@@ -18,7 +18,8 @@ from linmat.core.dtypes import float32
 from linmat.core.view import View
 from linmat.plan.specs import Gemm, Hadamard, Scratch
 
-from .checks import assert_exact, guarded, integers, product, transform, walsh
+from .attention_checks import assert_attention, assert_rotated
+from .checks import assert_exact, guarded, integers, normal, product, transform, walsh
 from .formats import Format, random_layer
 from .matrix_stand_in import matrices_on
 from .targets import retargeted
@@ -132,7 +133,27 @@ def top_k(rows, n, k, device, rng):
     assert_exact(lm.top_k(x, k, device=device)[1], np.argsort(-x, kind="stable")[:, :k])
 
 
+def attention(heads, queries, keys, split, device, rng):
+    q, k, v = normal(rng, 2 * heads, queries, 16), normal(rng, heads, keys, 16), normal(rng, heads, keys, 16)
+    length = lm.asarray([keys - 3], "int32", device)
+    with mock.patch.object(lower_attention, "_LONGEST_SPLIT", split):
+        result = lm.attention(*(lm.asarray(x, "float32", device) for x in (q, k, v)), causal=True, length=length)
+    assert_attention(result, q, k, v, causal=True, length=keys - 3)
+
+
+def rope(device, rng):
+    qkv, cache = normal(rng, 4, 523, 64), lm.zeros((2, 1, 523, 64), "float32", device)
+    positions = rng.permutation(523)
+    q = lm.rope_and_cache(lm.asarray(qkv, "float32", device), positions, cache)
+    assert_rotated(q, qkv[:2], positions)
+    assert_rotated(cache.numpy()[0][:, positions], qkv[2:3], positions)
+    assert_exact(cache.numpy()[1][:, positions], qkv[3:])
+
+
 CASES = {
+    "attention_stream": (partial(attention, 5, 1, 2100, 1024), {}),
+    "attention_join": (partial(attention, 14, 1, 1100, 16), {}),
+    "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),
     "gemm_direct": (partial(linear, 300, 40, 204, "float32"), {"forced": Direct()}),
     "gemm_small": (partial(linear, 300, 4, 204, "float32"), {"forced": Small()}),
