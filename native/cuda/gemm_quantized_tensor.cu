@@ -1,11 +1,11 @@
 // x times a packed weight, on tensor cores. Codes and x stream through STAGES buffers of shared memory.
 //
-// The levels are the instruction's operand of 16 lines, exactly, and x is its operand of 8. A sum does not care in
-// which order it meets k, so each of a line's four lanes takes a quarter of a PIECE: 16, 32 or 64 depths that lie in
-// one group. The piece's sums are then scaled in float32.
+// The levels are the instruction's operand of 16 lines, exactly, and x is the other. They are multiplied a PIECE at a
+// time: some depths that lie in one group. The piece's sums are then scaled in float32.
 //
 // WIDTH, HEIGHT      a warp does 16 × WIDTH columns and 8 × HEIGHT lines of x
 // ACROSS, DOWN, DEEP the block's warps along the columns, the lines and k. Each takes SPAN depths of a stage
+// WARPGROUPS         whether four warps multiply together, as on Hopper. WIDTH and DOWN are then 1
 // OPERAND            float16, bfloat16, or with INTEGERS, int8 codes
 // TERMS              the lines that add up to a row of x: 1, or 3 for float32
 // RESIDENT           0, or the number of rows of X_TYPE that the block itself scales, rotates and splits into terms
@@ -13,61 +13,101 @@
 // UNBROKEN           whether integer sums run over the whole row before they are scaled
 // ROW_SCALES         whether x has a scale for each row. Otherwise codes have one for each group
 // *_STRIDE           the bytes from line to line in shared memory. lower_packed.py keeps lanes on different banks
-#include "decoder.cuh"
 #include "epilogue.cuh"
+#include "fragments.cuh"
 #include "octets.cuh"
 #include "staging.cuh"
+#include "warpgroup.cuh"
 
 constexpr int X_SCALES = SIXTH;
 constexpr int THREADS = 32 * ACROSS * DOWN * DEEP, COLS = 16 * WIDTH * ACROSS, LINES = 8 * HEIGHT * DOWN;
 constexpr int ROWS = RESIDENT ? RESIDENT : LINES / TERMS, DEPTH = SPAN * DEEP, PIECES = DEPTH / PIECE;
-constexpr int X_BYTES = sizeof(OPERAND), TURNS = PIECE * X_BYTES / 32;  // An instruction takes 32 bytes of a line.
 constexpr bool GROUP_SCALES = INTEGERS && !ROW_SCALES;
 
 // The block's shared memory, in order. The partial sums at the end reuse it.
 constexpr int LOW_PANEL = COLS * LOW_STRIDE, HIGH_PANEL = COLS * HIGH_STRIDE, X_PANEL = RESIDENT ? 0 : LINES * X_STRIDE;
-constexpr int STAGE_BYTES = LOW_PANEL + HIGH_PANEL + X_PANEL;
+constexpr int ALIGNMENT = WARPGROUPS ? 1024 : 16;
+constexpr int STAGE_BYTES = (X_PANEL + LOW_PANEL + HIGH_PANEL + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 struct Shared {
   char stages[STAGES][STAGE_BYTES];
   char resident[RESIDENT * TERMS * X_STRIDE + 16];
+  uint4 pairs[PAIRS_BYTES / 16 + 1];
   Numbers numbers[UNBROKEN ? 1 : 2 * PIECES][COLS + 4];
   float x_scales[GROUP_SCALES ? 2 * PIECES : 1][LINES + 4];
 };
 using Partial = float[DEEP][LINES][COLS + 4];
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Partial) <= SHARED_BYTES, "lower_packed.py disagrees");
 
-#if INTEGERS
-using Dot = int;
-constexpr float UNSCALE = 1.0f / (1 << LEVEL_SHIFT);
-// Added to the bits of 1.5 · 2^23, a piece's sum needs no conversion, which would run at a quarter of the rate.
-constexpr Dot NOTHING = UNBROKEN ? 0 : 0x4b400000;
-INLINE float value_of(Dot dot) { return __int_as_float(dot) - 12582912.0f; }
-INLINE u32 ones() { return EACH_BYTE << LEVEL_SHIFT; }
-INLINE u32 levels_of(const Decoder<true>& decoder, const Unit& unit, int word) {
-  // Words that are used as they were loaded would be moved into place again for every instruction.
-  return decoder.level_bytes(unit, word) ^ (BITS == 8 ? decoder.zero : 0);
-}
-#define MMA "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
-#define DOT "+r"
+#if UNBROKEN
+using Sums = int[HEIGHT][WIDTH][4];
 #else
-using Dot = float;
-constexpr float UNSCALE = 1 << -Halves<OPERAND>::STEP;
-constexpr Dot NOTHING = 0;
-INLINE float value_of(Dot dot) { return dot; }
-INLINE u32 ones() { return Halves<OPERAND>::powers(Halves<OPERAND>::STEP); }
-INLINE u32 levels_of(const Decoder<true>& decoder, const Unit& unit, int word) {
-  return decoder.level_halves<OPERAND>(unit, word / 2, word % 2);
-}
-#define MMA "mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME ".f32"
-#define DOT "+f"
+using Sums = float[HEIGHT][WIDTH][4];
 #endif
 
-// A lane gets the sums of columns lane / 4 and 8 after it, for lines 2 × (lane % 4) and the next.
-INLINE void multiply(Dot (&d)[4], const u32 (&levels)[4], const u32* x) {
-  asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : DOT(d[0]), DOT(d[1]), DOT(d[2]), DOT(d[3])
-      : "r"(levels[0]), "r"(levels[1]), "r"(levels[2]), "r"(levels[3]), "r"(x[0]), "r"(x[1]));
+#if WARPGROUPS
+// `x` is the stage's panel. While one warpgroup scales its sums, another has the tensor cores.
+INLINE void multiply_piece(Sums& sums, const Levels& levels, const Numbers (&numbers)[2], const char* x, u32 piece) {
+  const auto panel = describe(x);
+  auto start = [&](auto* dots, int i, bool add) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const u32 byte = 32 * (piece * TURNS + turn);
+      start_product(dots, levels[turn], panel + ((byte / 128 * LINES + 8 * i) * 128 + byte % 128) / 16, add || turn > 0);
+    }
+  };
+#if UNBROKEN
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < HEIGHT; i += 8) start(sums + i, i, true);
+  await_products();
+#pragma unroll
+  for (int i = 0; i < HEIGHT; i += 8) collect(sums + i);
+#else
+#pragma unroll
+  for (int i = 0; i < HEIGHT; i += 8) {
+    float dots[8][1][4];
+    begin_products();
+    start(dots, i, false);
+    await_products();
+    collect(dots);
+#pragma unroll
+    for (int r = 0; r < 32; r++) sums[i + r / 4][0][r % 4] += numbers[r % 4 / 2].sum(dots[r / 4][0][r % 4], 0);
+  }
+#endif
 }
+#else
+// `x` is the lane's first line, and `x_scales` are those of its first sums.
+INLINE void multiply_piece(Sums& sums, const Levels (&levels)[WIDTH], const Numbers (&numbers)[WIDTH][2], const char* x,
+                           u32 part, const float* x_scales) {
+#pragma unroll
+  for (int i = 0; i < HEIGHT; i++) {
+    auto inputs = ((const Pack<u32, 2 * TURNS>*)(x + 8 * i * X_STRIDE))[part];
+    if constexpr (PAIRS) pair_up(inputs);
+    // Zero points and offsets multiply the sum of x, which a weight of ones gives.
+    Dot x_sums[4] = {NOTHING, NOTHING, NOTHING, NOTHING};
+    if constexpr (SHIFT != NO_SHIFT) {
+#pragma unroll
+      for (int turn = 0; turn < TURNS; turn++) multiply(x_sums, {ones(), ones(), ones(), ones()}, inputs.at + 2 * turn);
+    }
+    Pack<float, 2> factors = {1, 1};
+    if constexpr (GROUP_SCALES) factors = *(const Pack<float, 2>*)(x_scales + 8 * i);
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+#if UNBROKEN
+#pragma unroll
+      for (int turn = 0; turn < TURNS; turn++) multiply(sums[i][j], levels[j][turn], inputs.at + 2 * turn);
+#else
+      Dot dots[4] = {NOTHING, NOTHING, NOTHING, NOTHING};
+#pragma unroll
+      for (int turn = 0; turn < TURNS; turn++) multiply(dots, levels[j][turn], inputs.at + 2 * turn);
+#pragma unroll
+      for (int r = 0; r < 4; r++)
+        sums[i][j][r] += numbers[j][r / 2].sum(value_of(dots[r]), value_of(x_sums[r % 2])) * factors.at[r % 2];
+#endif
+    }
+  }
+}
+#endif
 
 // The scales of a stage's pieces, for COUNT lines. They may not be aligned for a copy, so they wait in registers.
 template <class T, int COUNT>
@@ -103,14 +143,24 @@ INLINE void make_resident(const Params& p, int rows, char* lines) {
     }
 }
 
-// Adds up the warps along k and the terms of each row, and stores the results.
-INLINE void finish_tile(const Params& p, const Partial& partial, i64 row, i64 col, int rows, int cols) {
-  constexpr int RUN = ROWS * COLS > 2 * THREADS ? 4 : 1;
-  for (int index = RUN * threadIdx.x; index < rows * COLS; index += RUN * THREADS) {
-    const int i = index / COLS, j = index % COLS;
-    if (j >= cols) continue;
+template <class T, int RUN>
+INLINE void add_run(const Params& p, int role, i64 row, i64 col, float (&y)[RUN]) {
+  const Operand& operand = p.operand[role];
+  const T* first = (const T*)p.data[role] + operand.offset + row * operand.step[ROW] + col * operand.step[COL];
+#pragma unroll
+  for (int r = 0; r < RUN; r++) y[r] += widen(first[r * operand.step[COL]]);
+}
+
+// Adds up the warps along k and the terms of each row, and does the epilogue. Its dtypes are constants, since a block
+// has nothing else to do meanwhile.
+INLINE void finish_tile(const Params& p, const Partial& partial, const float* row_scales, i64 row, i64 col, int rows, int cols) {
+  constexpr int RUN = OUT_IN_RUNS && ROWS * COLS > 2 * THREADS ? 4 : 1, TOGETHER = ROWS * COLS >= 16 * THREADS ? 4 : 1;
+  const Operand& out = p.operand[OUT];
+  OUT_TYPE* corner = (OUT_TYPE*)p.data[OUT] + out.offset + row * out.step[ROW] + col * out.step[COL];
+#pragma unroll TOGETHER
+  for (u32 index = RUN * threadIdx.x; index < rows * COLS; index += RUN * THREADS) {
+    const int i = index / COLS, j = min(int(index % COLS), cols - RUN);
     float y[RUN] = {};
-    const float x_scale = ROW_SCALES ? ((const float*)p.data[X_SCALES])[row + i] : 1.0f;
 #pragma unroll
     for (int part = 0; part < DEEP * TERMS; part++) {
       const auto run = *(const Pack<float, RUN>*)&partial[part % DEEP][(i + 1) * TERMS - 1 - part / DEEP][j];
@@ -118,19 +168,26 @@ INLINE void finish_tile(const Params& p, const Partial& partial, i64 row, i64 co
       for (int r = 0; r < RUN; r++) y[r] += run.at[r];
     }
 #pragma unroll
-    for (int r = 0; r < RUN; r++) y[r] = y[r] * UNSCALE * x_scale;
-    finish_run(p, row + i, col + j, y);
+    for (int r = 0; r < RUN; r++) y[r] = y[r] * UNSCALE * (ROW_SCALES ? row_scales[i] : 1.0f);
+    if constexpr (HAS_BIAS) add_run<BIAS_TYPE>(p, C, row + i, col + j, y);
+#pragma unroll
+    for (int r = 0; r < RUN; r++) y[r] = activate(y[r]);
+    if constexpr (HAS_RESIDUAL) add_run<RESIDUAL_TYPE>(p, RESIDUAL, row + i, col + j, y);
+    if (index % COLS < cols) store_run(corner + i * out.step[ROW] + j * out.step[COL], y);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_constant__ Params p) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(1024) uint4 memory[];
+  __shared__ float row_scales[ROWS];
   Shared& shared = *(Shared*)memory;
   const int depth = p.depth, units = (depth + 31) / 32, groups = p.count, stages = (depth + DEPTH - 1) / DEPTH;
   i64 tile = blockIdx.x;
   const i64 row = RESIDENT ? 0 : split(tile, (p.size[ROW] + ROWS - 1) / ROWS) * ROWS, col = tile * COLS;
   const int rows = min(p.size[ROW] - row, i64(ROWS)), cols = min(p.size[COL] - col, i64(COLS));
-  const int warp = threadIdx.x / 32, quarter = threadIdx.x % 4, eighth = threadIdx.x % 32 / 4, layer = warp / (ACROSS * DOWN);
+  // The shuffle tells the compiler that a warp's threads agree on this.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int quarter = threadIdx.x % 4, eighth = threadIdx.x % 32 / 4, layer = warp / (ACROSS * DOWN);
   const int my_col = warp % ACROSS * 16 * WIDTH + eighth, top = warp / ACROSS % DOWN * 8 * HEIGHT;
 
   const Decoder<true> decoder(u32(groups) >> 31);
@@ -141,16 +198,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
   const Panel<THREADS, COLS, DEPTH * HIGH / 8, HIGH_STRIDE, 4 * HIGH> high(weight.high, 4 * HIGH * units, cols, 4 * HIGH * units);
   const i64 x_step = p.operand[A].step[ROW] * sizeof(X_TYPE);
   const char* x_origin = p.data[A] + p.operand[A].offset * sizeof(X_TYPE) + row * TERMS * x_step;
-  const Panel<THREADS, LINES, DEPTH * X_BYTES, X_STRIDE, 16> x_lines(x_origin, x_step, rows * TERMS, (depth * X_BYTES + 15) & ~15);
+  const Panel<THREADS, LINES, DEPTH * X_BYTES, X_STRIDE, 16, WARPGROUPS> x_lines(x_origin, x_step, rows * TERMS, (depth * X_BYTES + 15) & ~15);
   Waiting<Numbers, COLS> numbers;
   Waiting<float, LINES> x_scales;
 
   auto copy_codes = [&](int stage, char* buffer) {
-    low.copy(stage, buffer);
-    if constexpr (HIGH_BITS > 0) high.copy(stage, buffer + LOW_PANEL);
+    low.copy(stage, buffer + X_PANEL);
+    if constexpr (HIGH_BITS > 0) high.copy(stage, buffer + X_PANEL + LOW_PANEL);
   };
   auto copy_x = [&](int stage, char* buffer) {
-    if constexpr (!RESIDENT) x_lines.copy(stage, buffer + LOW_PANEL + HIGH_PANEL);
+    if constexpr (!RESIDENT) x_lines.copy(stage, buffer);
   };
   auto fetch_numbers = [&](int stage) {
     if constexpr (!UNBROKEN) numbers.fetch(stage, cols, groups, [&](int index) { return weight.group(index); });
@@ -174,6 +231,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
     if (stage < stages) copy_codes(stage, shared.stages[stage]);
     commit_copies();
   }
+  if constexpr (PAIRS) fill_pairs<THREADS>(decoder, shared.pairs);
   await_previous_kernel();
   if constexpr (RESIDENT) {
     make_resident(p, rows, shared.resident);
@@ -186,59 +244,45 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
     }
   }
 
-  float sums[HEIGHT][WIDTH][4] = {};
-  Dot unbroken[HEIGHT][WIDTH][4] = {};
+  if constexpr (ROW_SCALES)
+    for (int i = threadIdx.x; i < rows; i += THREADS) row_scales[i] = ((const float*)p.data[X_SCALES])[row + i];
+
+  Sums sums = {};
 #pragma unroll 1
   for (int stage = 0, slot = 0, freed = STAGES - 1; stage < stages; stage++, freed = slot, slot = slot + 1 < STAGES ? slot + 1 : 0) {
     const int side = stage % 2 * PIECES;
     if constexpr (!UNBROKEN) numbers.store(shared.numbers + side);
     if constexpr (GROUP_SCALES) x_scales.store(shared.x_scales + side);
     await_copies<STAGES - 2>();
+    if constexpr (WARPGROUPS) publish_copies();
     __syncthreads();
     if (stage + 1 < stages) fetch_numbers(stage + 1), fetch_x_scales(stage + 1);
     if (const int ahead = stage + STAGES - 1; ahead < stages) copy_codes(ahead, shared.stages[freed]), copy_x(ahead, shared.stages[freed]);
     commit_copies();
-    if (stage * DEPTH + layer * SPAN >= depth) continue;
+    if (DEEP > 1 && stage * DEPTH + layer * SPAN >= depth) continue;
 
-    const char* buffer = shared.stages[slot];
-    const char* x = RESIDENT ? shared.resident + min(eighth, rows * TERMS - 1) * X_STRIDE + stage * DEPTH * X_BYTES
-                             : buffer + LOW_PANEL + HIGH_PANEL + (top + eighth) * X_STRIDE;
+    const char *x = shared.stages[slot], *codes = x + X_PANEL;
 #pragma unroll
     for (int within = 0; within < SPAN / PIECE; within++) {
       const u32 piece = layer * (SPAN / PIECE) + within, part = 4 * piece + quarter;
-      u32 levels[WIDTH][TURNS][4];
+      Levels levels[WIDTH];
       Numbers of_piece[WIDTH][2];
 #pragma unroll
       for (int j = 0; j < 2 * WIDTH; j++) {
         const int line = my_col + 8 * j;
-        const Unit unit = read_quads<PIECE / 16>(buffer + line * LOW_STRIDE, buffer + LOW_PANEL + line * HIGH_STRIDE, part * (PIECE / 16));
-#pragma unroll
-        for (int word = 0; word < 2 * TURNS; word++) levels[j / 2][word / 2][word % 2 * 2 + j % 2] = levels_of(decoder, unit, word);
+        const char *low = codes + line * LOW_STRIDE, *high = codes + LOW_PANEL + line * HIGH_STRIDE;
+        if constexpr (WARPGROUPS) decode_in_order(decoder, low, high, piece, j % 2, levels[j / 2]);
+        else if constexpr (PAIRS) look_up_part(shared.pairs, low, part, j % 2, levels[j / 2]);
+        else decode_part(decoder, low, high, part, j % 2, levels[j / 2]);
         if constexpr (!UNBROKEN) of_piece[j / 2][j % 2] = shared.numbers[side + piece][line];
       }
-#pragma unroll
-      for (int i = 0; i < HEIGHT; i++) {
-        const auto inputs = ((const Pack<u32, 2 * TURNS>*)(x + 8 * i * X_STRIDE))[part];
-        // Zero points and offsets multiply the sum of x, which a weight of ones gives.
-        Dot x_sums[4] = {NOTHING, NOTHING, NOTHING, NOTHING};
-        if constexpr (SHIFT != NO_SHIFT) {
-#pragma unroll
-          for (int turn = 0; turn < TURNS; turn++) multiply(x_sums, {ones(), ones(), ones(), ones()}, inputs.at + 2 * turn);
-        }
-        Pack<float, 2> factors = {1, 1};
-        if constexpr (GROUP_SCALES) factors = *(const Pack<float, 2>*)&shared.x_scales[side + piece][top + 8 * i + 2 * quarter];
-#pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-          Dot dots[4] = {NOTHING, NOTHING, NOTHING, NOTHING};
-#pragma unroll
-          for (int turn = 0; turn < TURNS; turn++) multiply(UNBROKEN ? unbroken[i][j] : dots, levels[j][turn], inputs.at + 2 * turn);
-          if constexpr (!UNBROKEN) {
-#pragma unroll
-            for (int r = 0; r < 4; r++)
-              sums[i][j][r] += of_piece[j][r / 2].sum(value_of(dots[r]), value_of(x_sums[r % 2])) * factors.at[r % 2];
-          }
-        }
-      }
+#if WARPGROUPS
+      multiply_piece(sums, levels[0], of_piece[0], x, piece);
+#else
+      const char* line = RESIDENT ? shared.resident + min(eighth, rows * TERMS - 1) * X_STRIDE + stage * DEPTH * X_BYTES
+                                  : x + (top + eighth) * X_STRIDE;
+      multiply_piece(sums, levels, of_piece, line, part, &shared.x_scales[GROUP_SCALES ? side + piece : 0][top + 2 * quarter]);
+#endif
     }
   }
 
@@ -250,9 +294,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
     for (int j = 0; j < WIDTH; j++)
 #pragma unroll
       for (int r = 0; r < 4; r++) {
-        const float sum = UNBROKEN ? of_row[j][r / 2].sum(unbroken[i][j][r], 0) : sums[i][j][r];
+        const float sum = UNBROKEN ? of_row[j][r / 2].sum(sums[i][j][r], 0) : sums[i][j][r];
         partial[layer][top + 8 * i + 2 * quarter + r % 2][my_col + 16 * j + 8 * (r / 2)] = sum;
       }
   __syncthreads();
-  finish_tile(p, partial, row, col, rows, cols);
+  finish_tile(p, partial, row_scales, row, col, rows, cols);
 }

@@ -17,9 +17,11 @@ INLINE void start_copy(u32 to, const char* from, int bytes) {
 }
 
 // A block's copy of BYTES from each of LINES lines, which lie STRIDE apart in shared memory.
-template <int THREADS, int LINES, int BYTES, int STRIDE, int CHUNK>
+// SWIZZLED is the layout that a warpgroup reads: 128 bytes of every line and then the next 128, with the chunks of each
+// in an order that depends on the line.
+template <int THREADS, int LINES, int BYTES, int STRIDE, int CHUNK, bool SWIZZLED = false>
 struct Panel {
-  static constexpr int CHUNKS = BYTES / CHUNK, AT_ONCE = THREADS / CHUNKS;
+  static constexpr int CHUNKS = BYTES / CHUNK, AT_ONCE = THREADS / CHUNKS & (SWIZZLED ? ~7 : ~0), PITCH = SWIZZLED ? 128 : STRIDE;
   const char* first;
   i64 step;
   int lines, length, byte;
@@ -31,7 +33,7 @@ struct Panel {
     first = (const char*)origin + line * line_step;
     lines = line < AT_ONCE ? line_count - line : 0;
     byte = threadIdx.x % CHUNKS * CHUNK;
-    place = line * STRIDE + byte;
+    place = line * PITCH + (SWIZZLED ? byte / 128 * LINES * 128 + (byte % 128 ^ line % 8 * 16) : byte);
   }
 
   INLINE void copy(int stage, const char* panel) const {
@@ -41,6 +43,6 @@ struct Panel {
     const u32 to = __cvta_generic_to_shared(panel) + place;
 #pragma unroll
     for (int line = 0; line < LINES; line += AT_ONCE, from += step)
-      if (line < lines) start_copy<CHUNK>(to + line * STRIDE, from, exists ? CHUNK : 0);
+      if (line < lines) start_copy<CHUNK>(to + line * PITCH, from, exists ? CHUNK : 0);
   }
 };

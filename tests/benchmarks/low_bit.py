@@ -37,7 +37,7 @@ FORMATS = (FOUR_BITS, EIGHT_BITS, TABLE, RECIPE)
 
 @cache
 def _random_bytes():
-    return np.random.default_rng(0).integers(0, 256, (509, 8192), np.uint8)
+    return np.random.default_rng(0).integers(0, 256, (509, 16384), np.uint8)
 
 
 def quantized(name, k, n, device):
@@ -81,8 +81,13 @@ def copies_for(nbytes):
     return min(max(2, -(-ROTATED_BYTES // nbytes)), MOST_COPIES)
 
 
+def twin(layer):
+    """`copy.copy` would unpack and pack a quantised layer's codes, which takes longer than all the timing."""
+    return copy.copy(layer) if isinstance(layer, lm.Linear) else layer._on(layer.device)._holding(layer._contents())
+
+
 def copies_of(layer, nbytes):
-    return [layer, *(copy.copy(layer) for _ in range(copies_for(nbytes) - 1))]
+    return [layer, *(twin(layer) for _ in range(copies_for(nbytes) - 1))]
 
 
 def seconds_of(name, layers, reference, x, budget=0.01):

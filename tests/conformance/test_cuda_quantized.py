@@ -15,7 +15,9 @@ from .targets import open_target, retargeted
 from .test_block_formats import WHOLE_UNITS, rounded_inputs
 
 FOUR_BITS, TABLE, PER_ROW = Format(4, "signed", 128, "float32"), Format(4, "levels", 64), Format(8, "signed", None)
+UNSHIFTED = [format for format in COVERING if format.meaning in ("signed", "levels")] + [Format(4, "levels", 16)]
 SMALL = PackedTile(1, 2, 3, 1, 2, 64, 3, resident=False)
+WARPGROUPS = PackedTile(1, 16, 8, 1, 2, 128, 3, warpgroups=True, resident=False)
 OLD_CARDS = Packed(4, 4, 4, 1, 3)
 
 
@@ -50,8 +52,10 @@ def edges(tile, terms=1):
 
 
 def chosen_tiles(integers):
-    sizes = itertools.product((8, 16, 32, 64, 128, 4096), (576, 5120, 11008, 49152))
-    return sorted({tuning.packed_tile(lines, n, 4096, integers, 132) for lines, n in sizes})
+    sizes = list(itertools.product((8, 16, 32, 64, 128, 256, 4096), (576, 5120, 11008, 49152)))
+    return sorted(
+        {tuning.packed_tile(*size, 4096, integers, hopper, 132) for size in sizes for hopper in (False, True)}
+    )
 
 
 @pytest.mark.parametrize("tile", chosen_tiles(integers=False), ids=lambda tile: "-".join(map(str, tile[:-1])))
@@ -73,6 +77,22 @@ def test_tiles_load_through_the_decoder(cuda, rng, format, dtype):
 @pytest.mark.parametrize("format", [*WHOLE_UNITS, FOUR_BITS, Format(8, "zeros", None)], ids=str)
 def test_integer_tiles_load_through_the_decoder(cuda, rng, format):
     check_edges(cuda, rng, format, SMALL, "float32", [(17, 549, 49)], rounded=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    list(zip([*UNSHIFTED, FOUR_BITS, PER_ROW], itertools.cycle(["float16", "float32"]))),
+    ids=str,
+)
+def test_warpgroups_load_through_the_decoder(cuda, rng, format, dtype):
+    check_edges(cuda, rng, format, WARPGROUPS, dtype, edges(WARPGROUPS, 3 if dtype == "float32" else 1))
+    check_edges(cuda, rng, format._replace(group_size=None), WARPGROUPS, "float32", [(129, 549, 130)], rounded=True)
+
+
+@pytest.mark.parametrize(("group_size", "dtype"), [(32, "float16"), (64, "bfloat16"), (None, "float32")])
+def test_tables_of_pairs(cuda, rng, group_size, dtype):
+    tile = SMALL._replace(pairs=True, resident=True)
+    check_edges(cuda, rng, Format(4, "levels", group_size), tile, dtype, [(1, 520, 47), (17, 136, 49)])
 
 
 @pytest.mark.parametrize("rounded", [False, True])

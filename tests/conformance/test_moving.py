@@ -153,3 +153,17 @@ def test_more_parameters_than_their_buffer_holds(shader_gpu):
     for t in range(4500):
         total += t
     assert double(total).item() == 4500 * 4499
+
+
+@pytest.mark.parametrize(("dtype", "activation_bits"), [("float16", None), ("float32", 8)])
+def test_a_quantised_layer_of_any_number_of_rows(device, rng, dtype, activation_bits):
+    x, weight = integers(rng, 30, 64), integers(rng, 24, 64, high=7)
+    x[:, 0], weight[:, 0] = 127, 7
+    layer = lm.QuantizedLinear.from_weights(weight, activation_bits=activation_bits, device=device)
+    rows = lm.asarray(x, dtype, device)
+    plan_cache.clear()
+    with plans_made() as made:
+        results = {t: layer(rows[:t]) for t in range(17, 31)}
+    for t, result in results.items():
+        assert_exact(result, product(x[:t], weight.T))
+    assert made.call_count <= 4

@@ -73,8 +73,6 @@ class QuantizedAffine(NamedTuple):
                 """Kernels take two axes and nothing wider than float32."""
                 return view.reshape((m, view.shape[-1])) if view.dtype.itemsize <= 4 else None
 
-            # The layer's own width is the same, and never a symbol.
-            x = x._replace(shape=(*x.shape[:-1], k))
             matrices: list[Any] = []
             for view in (x, residual and residual.broadcast(out.shape)):
                 if view is not None and as_matrix(view) is None:

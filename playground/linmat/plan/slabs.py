@@ -29,7 +29,7 @@ def steps(
 ) -> Iterator[T | Spec]:
     """`decode` writes a slab of at most `nbytes`, or one line, in the original basis. So x needs no pass of its own."""
     product, x = spec.product, spec.product.x
-    (m, k), n = x.shape, int(product.out.shape[1])
+    m, k, n = x.shape[0], int(x.shape[1]), int(product.out.shape[1])
     most = max(nbytes // (k * x.dtype.itemsize), 1)
     unit = _TILE_COLS if most >= _TILE_COLS else 1
     slabs = ceil_div(n, most // unit * unit)

@@ -74,7 +74,9 @@ def build(source: Source, capability: int) -> bytes:
     """Machine code, or for a card newer than this NVRTC, PTX that the driver finishes."""
     known = max(arch for arch in architectures() if arch <= capability)
     exact = known == capability
-    options = [f"--gpu-architecture={'sm' if exact else 'compute'}_{known}", "--std=c++17", "-default-device"]
+    # Instructions that only one generation has need a target of their own.
+    suffix = "a" if ("WARPGROUPS", "1") in source.defines else ""
+    options = [f"--gpu-architecture={'sm' if exact else 'compute'}_{known}{suffix}", "--std=c++17", "-default-device"]
     # NVRTC splits an option at its commas, so the variant comes as a header.
     variant = "".join(f"#define {name} {value}\n" for name, value in source.defines).encode()
     headers = {**_headers(), "variant.cuh": variant}

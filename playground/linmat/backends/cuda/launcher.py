@@ -21,7 +21,7 @@ from .memory import Buffer, Pool
 from .streams import Stream, Streams
 
 # A kernel gets 48 KiB without asking, and some of that may be its own arrays.
-_STATIC_SHARED_BYTES = 47 << 10
+_STATIC_SHARED_BYTES = 44 << 10
 # Each base that a caller supplies is a variant of its own, so their number has no end.
 _MAX_MODULES = 1024
 

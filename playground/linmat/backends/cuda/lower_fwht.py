@@ -63,7 +63,7 @@ def is_dense(spec: Hadamard) -> bool:
 
 def _period(signs: View) -> int | None:
     while signs.ndim > 1 and (signs.strides[0] == 0 or signs.shape[0] == 1):
-        signs = signs.subscript(0)
+        signs = signs._replace(shape=signs.shape[1:], strides=signs.strides[1:])
     usable = signs.is_dense and signs.size % 4 == 0 and signs.offset % 4 == 0 and signs.size < 1 << 31
     return signs.size if usable else None
 

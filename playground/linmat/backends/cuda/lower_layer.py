@@ -58,7 +58,8 @@ def _slabs_for(spec: QuantizedLayer, target: Target) -> Slabs | None:
 
 
 def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
-    product, (m, k) = spec.product, spec.product.x.shape
+    product, k = spec.product, int(spec.product.x.shape[1])
+    m = product.x.shape[0]
     may_narrow = spec.fast or _between_halves(product)
     if spec.largest is not None and k > product.group and not _within_warp(product.group):
         for step in quantized.unfused(spec, scratch):
@@ -95,7 +96,8 @@ def _resident_rows(x: View, target: Target) -> int:
 
 
 def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | None, target: Target) -> Kernel:
-    x, (m, k) = spec.product.x, spec.product.x.shape
+    x = spec.product.x
+    m, k = x.shape[0], int(x.shape[1])
     source = Source.of(
         "quantized_input.cu",
         lower_quantized.PACKED_ROLES,
@@ -111,8 +113,10 @@ def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | Non
 
 def _product(work: Tiled, target: Target) -> Kernel:
     (m, n), tile = work.spec.out.shape, target.forced
-    if not isinstance(tile, PackedTile):
-        tile = tuning.packed_tile(m * work.terms, int(n), work.depth, work.operand is int32, target.multiprocessors)
+    warpgroups = target.capability == 90 and work.suits_warpgroups
+    if not isinstance(tile, PackedTile) or (tile.warpgroups and not warpgroups):
+        shape = m * work.terms, int(n), work.depth
+        tile = tuning.packed_tile(*shape, work.operand is int32, warpgroups, target.multiprocessors)
     if work.resident:
         tile = tile._replace(height=1, down=1)
-    return lower_packed.kernel(work, lower_packed.fitted(work, tile, target.shared_bytes))
+    return lower_packed.kernel(work, tile, target.shared_bytes)

@@ -13,11 +13,12 @@ from .kernel import Kernel, Source
 from .lower_quantized import PACKED_ROLES, decoder, turning
 from .tuning import PackedTile
 
-_LONGEST_PIECE = 64
+_PIECE = 64
+_PAIRS_BYTES = 32 << 10
 # Products of two bytes can overflow int32 in a longer sum.
 _LONGEST_INTEGER_SUM = (1 << 17) - 1
-# The decoder's table, which is not among the bytes that a launch asks for.
-_TABLE_BYTES = 256
+# The decoder's table and the rows' scales, which are not among the bytes that a launch asks for.
+_STATIC_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Tiled:
         return ceil_div(self.depth, self.spec.group)
 
     @property
-    def piece(self) -> int:
-        return _LONGEST_PIECE if self.groups == 1 else math.gcd(self.spec.group, _LONGEST_PIECE)
+    def suits_warpgroups(self) -> bool:
+        """Zero points and the scales of grouped activations would each double a warpgroup's work."""
+        return self.unbroken if self.operand is int32 else self.spec.format.shift is None and not self.resident
 
     @property
     def unbroken(self) -> bool:
@@ -57,6 +59,17 @@ def resident_depth(depth: int) -> int:
     return ceil_div(depth, 2048) * 2048
 
 
+def _piece(work: Tiled, tile: PackedTile) -> int:
+    longest = tile.span if tile.warpgroups and work.unbroken else min(tile.span, 128) if tile.warpgroups else _PIECE
+    return longest if work.groups == 1 else math.gcd(work.spec.group, longest)
+
+
+def _has_pairs(work: Tiled, tile: PackedTile) -> bool:
+    format = work.spec.format
+    suits = format.bits == 4 and format.levels is not None and work.operand is not int32 and _piece(work, tile) >= 32
+    return suits and tile.pairs and not tile.warpgroups
+
+
 def _stride(depth: int, bits: int, piece: int) -> int:
     """The bytes between lines. Four lanes read neighbouring parts of a piece, and the next line's must miss those."""
     lane_bytes = piece * bits // 32
@@ -65,29 +78,33 @@ def _stride(depth: int, bits: int, piece: int) -> int:
 
 
 def _strides(work: Tiled, tile: PackedTile) -> tuple[int, int, int]:
-    """Those of the two planes and of x."""
-    format, piece = work.spec.format, work.piece
+    """Those of the two planes and of x. In a warpgroup, lanes read no parts, and x is swizzled and needs no gaps."""
+    format, piece = work.spec.format, 0 if tile.warpgroups else _piece(work, tile)
     x_depth, x_bits = resident_depth(work.depth) if work.resident else tile.depth, 8 if work.operand is int32 else 16
     low, high = (_stride(tile.depth, bits, piece) for bits in (format.low_bits, format.high_bits))
-    return low, high, _stride(x_depth, x_bits, piece)
+    return low, high, x_depth * x_bits // 8 if tile.warpgroups else _stride(x_depth, x_bits, piece)
 
 
 def _shared_bytes(work: Tiled, tile: PackedTile) -> int:
     low, high, x = _strides(work, tile)
-    pieces = 2 * tile.depth // work.piece
-    stages = tile.stages * (tile.cols * (low + high) + (0 if work.resident else tile.lines * x))
+    pieces, alignment = 2 * tile.depth // _piece(work, tile), 1024 if tile.warpgroups else 16
+    stage = ceil_div(tile.cols * (low + high) + (0 if work.resident else tile.lines * x), alignment) * alignment
     resident = work.resident * work.terms * x + 16
+    pairs = _PAIRS_BYTES * _has_pairs(work, tile) + 16
     numbers = (1 if work.unbroken else pieces) * (tile.cols + 4) * 2 * work.spec.scales.dtype.itemsize
     x_scales = (pieces if work.operand is int32 and not work.row_scales else 1) * (tile.lines + 4) * 4
-    return max(stages + resident + numbers + x_scales, tile.deep * tile.lines * (tile.cols + 4) * 4)
+    partial = tile.deep * tile.lines * (tile.cols + 4) * 4
+    return max(tile.stages * stage + resident + pairs + numbers + x_scales, partial)
 
 
-def fitted(work: Tiled, tile: PackedTile, room: int) -> PackedTile:
+def _fitted(work: Tiled, tile: PackedTile, room: int) -> PackedTile:
     """`tile`, with a shorter pipeline if wide codes or a smaller card leave no room for it."""
-    while _shared_bytes(work, tile) + _TABLE_BYTES > room:
+    while _shared_bytes(work, tile) + _STATIC_BYTES > room:
         if tile.stages > 3:
             tile = tile._replace(stages=tile.stages - 1)
-        elif tile.span > _LONGEST_PIECE:
+        elif tile.pairs and _has_pairs(work, tile) and tile.span == _PIECE:
+            tile = tile._replace(pairs=False)
+        elif tile.span > (128 if tile.warpgroups else _PIECE):
             tile = tile._replace(span=tile.span // 2)
         elif tile.deep > 1:
             tile = tile._replace(deep=tile.deep // 2)
@@ -98,16 +115,27 @@ def fitted(work: Tiled, tile: PackedTile, room: int) -> PackedTile:
     return tile
 
 
-def kernel(work: Tiled, tile: PackedTile) -> Kernel:
-    spec, (m, n), shared = work.spec, work.spec.out.shape, _shared_bytes(work, tile)
+def _epilogue(spec: QuantizedGemm) -> dict[str, object]:
+    defines: dict[str, object] = {"OUT_TYPE": spec.out.dtype, "OUT_IN_RUNS": int(spec.out.has_runs(-1, 4))}
+    for name, view in (("BIAS", spec.bias), ("RESIDUAL", spec.residual)):
+        defines |= {f"HAS_{name}": int(view is not None), f"{name}_TYPE": view.dtype if view else "float32"}
+    return defines | activation(spec.activation)
+
+
+def kernel(work: Tiled, tile: PackedTile, room: int) -> Kernel:
+    """`room` is the shared memory of a multiprocessor."""
+    tile = _fitted(work, tile, room)
+    spec, (m, n), piece = work.spec, work.spec.out.shape, _piece(work, tile)
+    shared = max(_shared_bytes(work, tile), room // 2 + 1024 if tile.blocks == 1 else 0)
+    shape = tile._replace(pairs=_has_pairs(work, tile))._asdict()
     assert work.operand in (float16, bfloat16, int32)
     source = Source.of(
         "gemm_quantized_tensor.cu",
         PACKED_ROLES,
         **decoder(spec),
-        **activation(spec.activation),
+        **_epilogue(spec),
         **turning(spec.x if work.resident else None, work.factors, work.block),
-        **{field.upper(): value for field, value in tile._asdict().items() if field != "resident"},
+        **{field.upper(): int(value) for field, value in shape.items() if field != "resident"},
         **dict(zip(("LOW_STRIDE", "HIGH_STRIDE", "X_STRIDE"), _strides(work, tile), strict=True)),
         SHARED_BYTES=shared,
         X_TYPE=spec.x.dtype,
@@ -116,8 +144,8 @@ def kernel(work: Tiled, tile: PackedTile) -> Kernel:
         HALF_NAME='"bf16"' if work.operand is bfloat16 else '"f16"',
         TERMS=work.terms,
         RESIDENT=work.resident,
-        PIECE=work.piece,
-        GROUP_PIECES=1 << 30 if work.groups == 1 else spec.group // work.piece,
+        PIECE=piece,
+        GROUP_PIECES=1 << 30 if work.groups == 1 else spec.group // piece,
         UNBROKEN=int(work.unbroken),
         ROW_SCALES=int(work.row_scales),
     )

@@ -94,6 +94,11 @@ class PackedTile(NamedTuple):
     span: int
     stages: int
     blocks: int = 1
+    """With 1, a block keeps its multiprocessor to itself. The next kernel starts early, and would otherwise put two of
+    its blocks on each idle one."""
+    warpgroups: bool = False
+    pairs: bool = False
+    """Whether a table of 4-bit levels goes to shared memory, as fragments.cuh describes."""
     resident: bool = True
     """Whether the kernel itself scales, rotates and splits an input that is small enough."""
 
@@ -185,15 +190,16 @@ SLAB_ROWS = 320
 """From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every tile."""
 
 
-def packed_tile(lines: int, n: int, k: int, integers: bool, multiprocessors: int) -> PackedTile:
+def packed_tile(lines: int, n: int, k: int, integers: bool, warpgroups: bool, multiprocessors: int) -> PackedTile:
     """For `lines` of x, and an (n, k) weight."""
     share = min(-(-n // (16 * multiprocessors)), 10)
     width = 1 if share <= 2 else 3 if share % 3 == 0 else 2
     across = -(-share // width)
     if lines <= 32:
-        return PackedTile(
-            width, 1 if lines <= 8 else 2 if lines <= 16 else 4, across, 1, 8 if across == 1 else 4, 64, 4
-        )
+        height = 1 if lines <= 8 else 2 if lines <= 16 else 4
+        return PackedTile(width, height, across, 1, 8 if across == 1 else 4, 128, 3, 1 if n * k > 1 << 22 else 2)
+    if warpgroups:
+        return PackedTile(1, 8 if lines <= 64 else 16, 8, 1, 1, 128, 4, warpgroups=True)
     if lines <= 64:
         return PackedTile(width, 8, across, 1, 4 if across <= 2 else 2, 64, 4)
-    return PackedTile(2, 8, 4, 2, 1, 128, 3)
+    return PackedTile(3, 8, 2, 2, 1, 64, 5, 2) if integers else PackedTile(2, 8, 3, 2, 2, 64, 4)
