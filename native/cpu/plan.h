@@ -9,7 +9,12 @@
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif
+#if __has_feature(address_sanitizer)
+// With a check at every access, kernels that are inlined and unrolled would take many minutes to compile.
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define NO_INLINE static __attribute__((noinline))
 
 // As wide as a pointer, so that WebAssembly indexes without conversions.
@@ -18,6 +23,7 @@ typedef ptrdiff_t isize;
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
 enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
+enum { SOFTMAX, LAYER_NORM, RMS_NORM };
 enum { OK, OUT_OF_MEMORY };
 
 // A batch of matrices in the buffer at `slot`, which is negative if there is none. Steps count elements.
@@ -69,6 +75,14 @@ typedef struct {
     Batch batch;
     Operand x, before, after, out;
 } Transform;
+
+// out = op(x) · weight + bias, for each row of length n. All rows share one weight and one bias.
+typedef struct {
+    double root_eps;
+    isize op, rows, n;
+    Batch batch;
+    Operand x, weight, bias, out;
+} Normalization;
 
 // A Python tuple of NumPy arrays. It is immutable and the caller holds it, so it can be read without the GIL.
 typedef const struct Buffers *Buffers;

@@ -5,6 +5,7 @@
 //
 // WIDTH, HEIGHT      a warp does 16 × WIDTH columns and 8 × HEIGHT lines of x
 // ACROSS, DOWN, DEEP the block's warps along the columns, the lines and k. Each takes SPAN depths of a stage
+// SPLITS             the blocks that share out the stages of one tile, and then its results
 // WARPGROUPS         whether four warps multiply together, as on Hopper. WIDTH and DOWN are then 1
 // OPERAND            float16, bfloat16, or with INTEGERS, int8 codes
 // TERMS              the lines that add up to a row of x: 1, or 3 for float32
@@ -13,6 +14,7 @@
 // UNBROKEN           whether integer sums run over the whole row before they are scaled
 // ROW_SCALES         whether x has a scale for each row. Otherwise codes have one for each group
 // *_STRIDE           the bytes from line to line in shared memory. lower_packed.py keeps lanes on different banks
+#include "cluster.cuh"
 #include "epilogue.cuh"
 #include "fragments.cuh"
 #include "octets.cuh"
@@ -151,19 +153,20 @@ INLINE void add_run(const Params& p, int role, i64 row, i64 col, float (&y)[RUN]
   for (int r = 0; r < RUN; r++) y[r] += widen(first[r * operand.step[COL]]);
 }
 
-// Adds up the warps along k and the terms of each row, and does the epilogue. Its dtypes are constants, since a block
+// Adds up the blocks and warps along k and the terms of each row, and does the epilogue. Its dtypes are constants, since a block
 // has nothing else to do meanwhile.
 INLINE void finish_tile(const Params& p, const Partial& partial, const float* row_scales, i64 row, i64 col, int rows, int cols) {
-  constexpr int RUN = OUT_IN_RUNS && ROWS * COLS > 2 * THREADS ? 4 : 1, TOGETHER = ROWS * COLS >= 16 * THREADS ? 4 : 1;
+  constexpr int RUN = OUT_IN_RUNS && ROWS * COLS > 2 * THREADS ? 4 : 1, TOGETHER = ROWS * COLS >= 16 * THREADS * SPLITS ? 4 : 1;
   const Operand& out = p.operand[OUT];
   OUT_TYPE* corner = (OUT_TYPE*)p.data[OUT] + out.offset + row * out.step[ROW] + col * out.step[COL];
 #pragma unroll TOGETHER
-  for (u32 index = RUN * threadIdx.x; index < rows * COLS; index += RUN * THREADS) {
+  for (u32 index = RUN * (blockIdx.x % SPLITS * THREADS + threadIdx.x); index < rows * COLS; index += RUN * THREADS * SPLITS) {
     const int i = index / COLS, j = min(int(index % COLS), cols - RUN);
     float y[RUN] = {};
 #pragma unroll
-    for (int part = 0; part < DEEP * TERMS; part++) {
-      const auto run = *(const Pack<float, RUN>*)&partial[part % DEEP][(i + 1) * TERMS - 1 - part / DEEP][j];
+    for (int part = 0; part < SPLITS * DEEP * TERMS; part++) {
+      const float* first = &partial[part / SPLITS % DEEP][(i + 1) * TERMS - 1 - part / (SPLITS * DEEP)][j];
+      const auto run = in_block(part % SPLITS, *(const Pack<float, RUN>*)first);
 #pragma unroll
       for (int r = 0; r < RUN; r++) y[r] += run.at[r];
     }
@@ -177,18 +180,24 @@ INLINE void finish_tile(const Params& p, const Partial& partial, const float* ro
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_constant__ Params p) {
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) run(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint4 memory[];
   __shared__ float row_scales[ROWS];
   Shared& shared = *(Shared*)memory;
-  const int depth = p.depth, units = (depth + 31) / 32, groups = p.count, stages = (depth + DEPTH - 1) / DEPTH;
-  i64 tile = blockIdx.x;
+  const int depth = p.depth, units = (depth + 31) / 32, groups = p.count;
+  const int all_stages = (depth + DEPTH - 1) / DEPTH, rank = blockIdx.x % SPLITS;
+  const int begin = all_stages * rank / SPLITS, stages = all_stages * (rank + 1) / SPLITS - begin;
+  i64 tile = blockIdx.x / SPLITS;
   const i64 row = RESIDENT ? 0 : split(tile, (p.size[ROW] + ROWS - 1) / ROWS) * ROWS, col = tile * COLS;
   const int rows = min(p.size[ROW] - row, i64(ROWS)), cols = min(p.size[COL] - col, i64(COLS));
   // The shuffle tells the compiler that a warp's threads agree on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int quarter = threadIdx.x % 4, eighth = threadIdx.x % 32 / 4, layer = warp / (ACROSS * DOWN);
   const int my_col = warp % ACROSS * 16 * WIDTH + eighth, top = warp / ACROSS % DOWN * 8 * HEIGHT;
+
+  // Blocks start at different depths, so that they do not all ask for the same lines of x at once.
+  const int head = STAGGER ? u32(tile) % max(stages, 1) : 0;
+  auto along_k = [&](int stage) { return begin + head + stage - (STAGGER && head + stage >= stages ? stages : 0); };
 
   const Decoder<true> decoder(u32(groups) >> 31);
   const Lines weight(p, col, units, groups);
@@ -203,18 +212,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
   Waiting<float, LINES> x_scales;
 
   auto copy_codes = [&](int stage, char* buffer) {
-    low.copy(stage, buffer + X_PANEL);
-    if constexpr (HIGH_BITS > 0) high.copy(stage, buffer + X_PANEL + LOW_PANEL);
+    low.copy(along_k(stage), buffer + X_PANEL);
+    if constexpr (HIGH_BITS > 0) high.copy(along_k(stage), buffer + X_PANEL + LOW_PANEL);
   };
   auto copy_x = [&](int stage, char* buffer) {
-    if constexpr (!RESIDENT) x_lines.copy(stage, buffer);
+    if constexpr (!RESIDENT) x_lines.copy(along_k(stage), buffer);
   };
   auto fetch_numbers = [&](int stage) {
-    if constexpr (!UNBROKEN) numbers.fetch(stage, cols, groups, [&](int index) { return weight.group(index); });
+    if constexpr (!UNBROKEN) numbers.fetch(along_k(stage), cols, groups, [&](int index) { return weight.group(index); });
   };
   auto fetch_x_scales = [&](int stage) {
     const float* first = (const float*)p.data[X_SCALES] + row * groups;
-    if constexpr (GROUP_SCALES) x_scales.fetch(stage, rows, groups, [&](int index) { return first[index]; });
+    if constexpr (GROUP_SCALES) x_scales.fetch(along_k(stage), rows, groups, [&](int index) { return first[index]; });
   };
 
   // A layer's parameters never change, so their first loads need not wait for the kernel before.
@@ -259,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
     if (stage + 1 < stages) fetch_numbers(stage + 1), fetch_x_scales(stage + 1);
     if (const int ahead = stage + STAGES - 1; ahead < stages) copy_codes(ahead, shared.stages[freed]), copy_x(ahead, shared.stages[freed]);
     commit_copies();
-    if (DEEP > 1 && stage * DEPTH + layer * SPAN >= depth) continue;
+    if (DEEP > 1 && along_k(stage) * DEPTH + layer * SPAN >= depth) continue;
 
     const char *x = shared.stages[slot], *codes = x + X_PANEL;
 #pragma unroll
@@ -279,7 +288,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
 #if WARPGROUPS
       multiply_piece(sums, levels[0], of_piece[0], x, piece);
 #else
-      const char* line = RESIDENT ? shared.resident + min(eighth, rows * TERMS - 1) * X_STRIDE + stage * DEPTH * X_BYTES
+      const char* line = RESIDENT ? shared.resident + min(eighth, rows * TERMS - 1) * X_STRIDE + along_k(stage) * DEPTH * X_BYTES
                                   : x + (top + eighth) * X_STRIDE;
       multiply_piece(sums, levels, of_piece, line, part, &shared.x_scales[GROUP_SCALES ? side + piece : 0][top + 2 * quarter]);
 #endif
@@ -297,6 +306,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) run(const __grid_c
         const float sum = UNBROKEN ? of_row[j][r / 2].sum(sums[i][j][r], 0) : sums[i][j][r];
         partial[layer][top + 8 * i + 2 * quarter + r % 2][my_col + 16 * j + 8 * (r / 2)] = sum;
       }
-  __syncthreads();
+  sync_cluster();
   finish_tile(p, partial, row_scales, row, col, rows, cols);
+  // A block's shared memory goes when the block does.
+  if constexpr (SPLITS > 1) sync_cluster();
 }

@@ -7,6 +7,7 @@ import pytest
 
 import linmat as lm
 from linmat.backends.cuda import tuning
+from linmat.backends.cuda.packed_choice import Problem, candidates
 from linmat.backends.cuda.tuning import Packed, PackedTile, Slabs
 
 from .checks import ACTIVATIONS, assert_exact, assert_within, guarded, integers, normal, placed, product
@@ -48,14 +49,19 @@ def check_edges(device, rng, format, variant, dtype, sizes, rounded=False):
 
 def edges(tile, terms=1):
     rows, cols, depth = tile.lines // terms, tile.cols, tile.depth
-    return [(rows - 1, 8, cols + 1), (rows, depth, cols), (rows + 1, depth * (tile.stages + 1) + 8, 2 * cols - 1)]
+    return [
+        (rows - 1, 8, cols + 1),
+        (rows, depth, cols),
+        (rows + 1, depth * (tile.stages * tile.splits + 1) + 8, 2 * cols - 1),
+    ]
 
 
 def chosen_tiles(integers):
-    sizes = list(itertools.product((8, 16, 32, 64, 128, 256, 4096), (576, 5120, 11008, 49152)))
-    return sorted(
-        {tuning.packed_tile(*size, 4096, integers, hopper, 132) for size in sizes for hopper in (False, True)}
-    )
+    """Every shape that can be chosen, with the numbers of splits in turn."""
+    kinds = itertools.product((8, 16, 32, 64), (False, True))
+    problems = [Problem(lines, 1, 4096, 4, integers, warpgroups, False, 1) for lines, warpgroups in kinds]
+    tiles = sorted({tile for problem in [*problems, problems[0]._replace(k=576)] for tile in candidates(problem)})
+    return [tile._replace(splits=splits) for tile, splits in zip(tiles, itertools.cycle((1, 2, 4)))]
 
 
 @pytest.mark.parametrize("tile", chosen_tiles(integers=False), ids=lambda tile: "-".join(map(str, tile[:-1])))

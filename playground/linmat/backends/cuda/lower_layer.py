@@ -14,9 +14,10 @@ from ...core.view import View, ceil_div
 from ...plan import quantized, slabs
 from ...plan.bases import is_power_of_two
 from ...plan.specs import QuantizedGemm, QuantizedLayer, Scratch, Spec
-from . import lower_packed, lower_quantized, tuning
+from . import lower_packed, lower_quantized, packed_choice, tuning
 from .kernel import Kernel, Source
 from .lower_packed import Tiled
+from .packed_choice import Problem
 from .tuning import Packed, PackedTile, Slabs, Target
 
 Steps: TypeAlias = Iterator[Kernel | Spec]
@@ -112,11 +113,12 @@ def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | Non
 
 
 def _product(work: Tiled, target: Target) -> Kernel:
-    (m, n), tile = work.spec.out.shape, target.forced
-    warpgroups = target.capability == 90 and work.suits_warpgroups
+    (m, n), tile, hopper = work.spec.out.shape, target.forced, target.capability == 90
+    warpgroups, clusters = hopper and work.suits_warpgroups, hopper and not work.resident
     if not isinstance(tile, PackedTile) or (tile.warpgroups and not warpgroups):
-        shape = m * work.terms, int(n), work.depth
-        tile = tuning.packed_tile(*shape, work.operand is int32, warpgroups, target.multiprocessors)
+        shape = packed_choice.bucket(m * work.terms), int(n), work.depth, int(work.spec.format.bits)
+        problem = Problem(*shape, work.operand is int32, warpgroups, clusters, target.multiprocessors)
+        tile = packed_choice.choose(problem)
     if work.resident:
         tile = tile._replace(height=1, down=1)
-    return lower_packed.kernel(work, tile, target.shared_bytes)
+    return lower_packed.kernel(work, tile if clusters else tile._replace(splits=1), target.shared_bytes)

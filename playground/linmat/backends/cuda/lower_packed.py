@@ -161,7 +161,7 @@ def kernel(work: Tiled, tile: PackedTile, room: int) -> Kernel:
         spec.high_codes,
         factors,
     ]
-    blocks = (1 if work.resident else ceil_div(m, tile.lines // work.terms)) * ceil_div(n, tile.cols)
+    blocks = (1 if work.resident else ceil_div(m, tile.lines // work.terms)) * ceil_div(n, tile.cols) * tile.splits
     return Kernel(
         tile.name, source, roles, blocks, tile.threads, {"count": work.groups, "depth": work.depth}, 1, shared
     )

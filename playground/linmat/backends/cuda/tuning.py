@@ -99,6 +99,8 @@ class PackedTile(NamedTuple):
     warpgroups: bool = False
     pairs: bool = False
     """Whether a table of 4-bit levels goes to shared memory, as fragments.cuh describes."""
+    splits: int = 1
+    stagger: bool = False
     resident: bool = True
     """Whether the kernel itself scales, rotates and splits an input that is small enough."""
 
@@ -126,7 +128,7 @@ class PackedTile(NamedTuple):
 class Slabs(NamedTuple):
     """A packed weight is decoded for cuBLASLt, at most `nbytes` at a time."""
 
-    nbytes: int = 64 << 20
+    nbytes: int = 96 << 20
 
 
 Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | Packed | PackedTile | Slabs | str
@@ -162,8 +164,8 @@ def matvec(rows: int, dtype: DType, tensor_cores: bool, wide: bool) -> Matvec | 
 
 
 def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
-    """For depths that one warp covers in a few turns."""
-    return TensorMatvec(1, 2, 2, 16) if tensor_cores else Matvec(1, 8, 4, 2, 16)
+    """For depths that two warps cover in a few turns."""
+    return TensorMatvec(2, 4, 2, 6) if tensor_cores else Matvec(2, 8, 4, 2, 8)
 
 
 def fwht(bits: int, dtype: DType) -> Rows:
@@ -186,20 +188,5 @@ def packed(rows: int, format: BlockFormat, pieces: int) -> Packed:
     return Packed(1, 4, 4, 2 if light else 1, 5) if rows == 1 else Packed(4, 4, 4, 1, 3)
 
 
-SLAB_ROWS = 320
+SLAB_ROWS = 257
 """From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every tile."""
-
-
-def packed_tile(lines: int, n: int, k: int, integers: bool, warpgroups: bool, multiprocessors: int) -> PackedTile:
-    """For `lines` of x, and an (n, k) weight."""
-    share = min(-(-n // (16 * multiprocessors)), 10)
-    width = 1 if share <= 2 else 3 if share % 3 == 0 else 2
-    across = -(-share // width)
-    if lines <= 32:
-        height = 1 if lines <= 8 else 2 if lines <= 16 else 4
-        return PackedTile(width, height, across, 1, 8 if across == 1 else 4, 128, 3, 1 if n * k > 1 << 22 else 2)
-    if warpgroups:
-        return PackedTile(1, 8 if lines <= 64 else 16, 8, 1, 1, 128, 4, warpgroups=True)
-    if lines <= 64:
-        return PackedTile(width, 8, across, 1, 4 if across <= 2 else 2, 64, 4)
-    return PackedTile(3, 8, 2, 2, 1, 64, 5, 2) if integers else PackedTile(2, 8, 3, 2, 2, 64, 4)
