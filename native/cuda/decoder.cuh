@@ -134,18 +134,20 @@ struct Decoder {
   const u32* table;
   u32 zero, two_to_23;
 
-  // Each of a block's threads, which are at least 64, makes one. A barrier must come before any decoding.
+  // Each of a block's threads makes one. A barrier must come before any decoding.
   // `zero` must be unknown to the compiler: a constant in a register lets one instruction mask a code and set it in.
   INLINE explicit Decoder(u32 zero) : table(nullptr), zero(zero), two_to_23(0x4b000000 + zero) {
-    if constexpr (HAS_TABLE) {
+    if constexpr (HAS_TABLE && !(AS_BYTES && BITS == 4)) {
       __shared__ u32 entries[1 << BITS];
       constexpr u32 words[] = {LEVELS};
-      // With a condition in the place of this mask, the compiler would index a copy of the words in local memory.
-      u32 word = 0;
+      for (u32 code = threadIdx.x; code < 1 << BITS; code += blockDim.x) {
+        // With a condition in the place of this mask, the compiler would index a copy of the words in local memory.
+        u32 word = 0;
 #pragma unroll
-      for (int i = 0; i < int(sizeof(words) / 4); i++) word |= words[i] & -u32(threadIdx.x / 4 == i);
-      const int level = int(word << (24 - threadIdx.x % 4 * 8)) >> 24;
-      if (threadIdx.x < 1 << BITS) entries[threadIdx.x] = AS_BYTES ? u32(level) & 255 : __float_as_uint(float(level));
+        for (int i = 0; i < int(sizeof(words) / 4); i++) word |= words[i] & -u32(code / 4 == i);
+        const int level = int(word << (24 - code % 4 * 8)) >> 24;
+        entries[code] = AS_BYTES ? u32(level) & 255 : __float_as_uint(float(level));
+      }
       table = entries;
     }
   }

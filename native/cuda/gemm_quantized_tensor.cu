@@ -196,6 +196,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) run(const 
   const int my_col = warp % ACROSS * 16 * WIDTH + eighth, top = warp / ACROSS % DOWN * 8 * HEIGHT;
 
   // Blocks start at different depths, so that they do not all ask for the same lines of x at once.
+  constexpr bool STAGGER = !RESIDENT && !WARPGROUPS;
   const int head = STAGGER ? u32(tile) % max(stages, 1) : 0;
   auto along_k = [&](int stage) { return begin + head + stage - (STAGGER && head + stage >= stages ? stages : 0); };
 

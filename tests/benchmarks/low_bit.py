@@ -23,6 +23,7 @@ ROTATED_BYTES = 160 << 20
 MOST_COPIES = 32
 CHECKED_COLUMNS = 64
 BLOCK = 64
+SECONDS_A_RUN = 0.01
 
 PARTS = {
     "rows": ([(4096, 11008)], (1, 8, 32, 256, 2048)),
@@ -90,7 +91,7 @@ def copies_of(layer, nbytes):
     return [layer, *(twin(layer) for _ in range(copies_for(nbytes) - 1))]
 
 
-def seconds_of(name, layers, reference, x, budget=0.01):
+def seconds_of(name, layers, reference, x):
     """For one call. A replay runs every layer, and with few rows several times, so that its own start hardly counts."""
     device = layers[0].device
     turns = layers * max(1, MOST_COPIES // len(layers)) if len(x) <= 64 else layers[:3]
@@ -103,7 +104,7 @@ def seconds_of(name, layers, reference, x, budget=0.01):
 
     step, rows = lm.capture(each, given), slice(None, None, -(-len(x) // 32))
     check(name, step(given)[rows, -CHECKED_COLUMNS:].numpy(), reference(x[rows].astype(np.float64)), 1e-3)
-    return seconds_within(budget, lambda _: step(given), lambda: lm.synchronize(device)) / len(turns)
+    return seconds_within(SECONDS_A_RUN, lambda _: step(given), lambda: lm.synchronize(device)) / len(turns)
 
 
 def pytorch_seconds(torch, m, k, n):
@@ -115,7 +116,7 @@ def pytorch_seconds(torch, m, k, n):
     with torch.cuda.graph(graph):
         for weight in turns:
             torch.nn.functional.linear(x, weight)
-    return seconds_within(0.01, lambda _: graph.replay(), torch.cuda.synchronize) / len(turns)
+    return seconds_within(SECONDS_A_RUN, lambda _: graph.replay(), torch.cuda.synchronize) / len(turns)
 
 
 def open_pytorch():

@@ -16,7 +16,7 @@ LINES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
 _BYTES_PER_NS = 40
 _NS_PER_PRODUCT = {(False, False): 4.5e-4, (False, True): 2.2e-4, (True, False): 2.2e-4, (True, True): 0.7e-4}
 """By whether they are of warpgroups, and of integers."""
-_NS_PER_WAVE, _NS_PER_CLUSTER = 2000, 800
+_NS_PER_WAVE, _NS_PER_CLUSTER = 2000, 3500
 # Filling the table of pairs takes as long as it saves on this many weights.
 _WEIGHTS_FOR_PAIRS = 1 << 16
 # Clusters lie within one part of the chip, which leaves some multiprocessors idle.
@@ -83,7 +83,8 @@ def candidates(problem: Problem) -> Iterator[PackedTile]:
             tiles = _for_few_lines(problem, ceil_div(problem.k, splits))
         else:
             tiles = _for_warpgroups(problem) if problem.warpgroups else _for_many_lines()
-        yield from (tile._replace(splits=splits) for tile in tiles)
+        # With one warp along k, a block of few lines has too little work in a stage for a cluster to pay.
+        yield from (tile._replace(splits=splits) for tile in tiles if splits == 1 or tile.deep > 1 or tile.lines > 32)
 
 
 def nanoseconds(problem: Problem, tile: PackedTile) -> float:

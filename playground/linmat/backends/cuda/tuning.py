@@ -100,7 +100,6 @@ class PackedTile(NamedTuple):
     pairs: bool = False
     """Whether a table of 4-bit levels goes to shared memory, as fragments.cuh describes."""
     splits: int = 1
-    stagger: bool = False
     resident: bool = True
     """Whether the kernel itself scales, rotates and splits an input that is small enough."""
 
