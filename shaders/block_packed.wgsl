@@ -8,7 +8,7 @@ fn b_fetch_whole(start: u32, line: u32, k: u32, end: u32) -> array<vec4u, 4> {
 #for j in range(4)
   let words${j} = quad_fetch(lines[${j}], (start + k) / 4u);
 #end
-  let numbers = numbers_fetch(lines, (start + k) / p.group_size);
+  let numbers = numbers_fetch(lines, group_of(start + k));
   let low = vec4u(words0.x, words1.x, words2.x, words3.x);
   let high = vec4u(words0.y, words1.y, words2.y, words3.y);
   return array<vec4u, 4>(low, high, numbers.scales, numbers.shifts);

@@ -4,6 +4,7 @@
 // LOW_BITS, HIGH_BITS  of a code, in each plane
 // TABLE                whether codes stand for the levels that are packed into p.levels0 and so on
 // SHIFT                None, "zeros" or "offsets"
+// BINARY_GROUPS        whether p.group_size is 2^p.group_shift. A whole row counts as 2^31
 // LEVEL_BYTES          whether the kernel takes its levels as bytes, and not as floats
 #let BITS = LOW_BITS + HIGH_BITS
 #let MIDDLE = 1 << (BITS - 1)
@@ -127,6 +128,11 @@ fn levels(quad: Quad) -> vec4f {
 struct Numbers {
   scales: vec4u,
   shifts: vec4u,
+}
+
+// A division takes some twenty instructions.
+fn group_of(depth: u32) -> u32 {
+  return ${"depth >> p.group_shift" if BINARY_GROUPS else "depth / p.group_size"};
 }
 
 fn numbers_fetch(lines: vec4u, group: u32) -> Numbers {

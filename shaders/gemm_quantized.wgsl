@@ -2,7 +2,7 @@
 // share out the units of 32 depths. x passes through workgroup memory, UNROLL units a lane at a time.
 // With "x_scales" it holds int8 codes.
 //
-// PIECES  1 if a unit lies within one group, else 2. A group has p.pieces_per_group of them
+// PIECES  1 if a unit lies within one group, else 2
 #include "common.wgsl"
 #include "epilogue.wgsl"
 #include "decoder.wgsl"
@@ -20,14 +20,21 @@ fn slot(row: u32, part: u32, unit: u32) -> u32 {
   return (row * ${PARTS}u + part) * ${UNITS}u + (unit ^ part);
 }
 
-fn x_part(base: u32, row: u32, part: u32) -> vec4u {
+fn fetch_part(base: u32, row: u32, part: u32) -> vec4u {
   let first = base + min(row, p.m - 1u) * p.x_row;
 #if INTEGERS
   return x_fetch(first + min(part, p.units * 2u - 1u) * 4u, 1u, 3u);
 #else
   let k = min(part * 4u, (p.k - 1u) & ~3u);
-  let run = x_load(first + k * p.x_col, p.x_col, p.k - 1u - k);
-  return bitcast<vec4u>(select(vec4f(0.0), run, part * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u(p.k)));
+  return x_fetch(first + k * p.x_col, p.x_col, p.k - 1u - k);
+#end
+}
+
+fn decode_part(bits: vec4u, part: u32) -> vec4u {
+#if INTEGERS
+  return bits;
+#else
+  return select(vec4u(0u), bitcast<vec4u>(x_decode(bits)), part * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u(p.k));
 #end
 }
 
@@ -59,35 +66,53 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
   var sum${i} = vec4f(0.0);
 #end
 
-  for (var start = 0u; start < p.units; start += ${UNITS}u) {
-#for u in range(UNROLL)
-    let unit${u} = min(start + ${LANES * u}u + lane, p.units - 1u);
-#for piece in range(PIECES)
-#if PIECES == 1
-    let group${u}_0 = unit${u} / p.pieces_per_group;
-#else
-    // A row's padding may lie past its last group.
-    let group${u}_${piece} = min(2u * unit${u} + ${piece}u, (p.k - 1u) / 16u) / p.pieces_per_group;
-#end
-    let numbers${u}_${piece} = numbers_fetch(cols, group${u}_${piece});
-#end
-#for j in range(4)
-    let w${u}_${j} = unit_fetch(cols[${j}], unit${u});
-#end
-#end
 #let TURNS = range(0, ROWS * PARTS * UNITS, THREADS)
 #for first in TURNS
-    let index${first} = (${first}u + thread) % ${ROWS * PARTS * UNITS}u;
-    let part${first} = index${first} % ${PARTS * UNITS}u;
-    let given${first} = x_part(at.x, row + index${first} / ${PARTS * UNITS}u, start * ${PARTS}u + part${first});
+  let index${first} = (${first}u + thread) % ${ROWS * PARTS * UNITS}u;
+  let part${first} = index${first} % ${PARTS * UNITS}u;
+  var next_x${first}: vec4u;
 #end
+#for u in range(UNROLL)
+  var next_numbers${u}: array<Numbers, ${PIECES}>;
+  var next_w${u}: array<Unit, 4>;
+#end
+
+  // Each turn fetches the units from `ahead` on, and meanwhile multiplies those that the turn before fetched.
+  for (var ahead = 0u; ahead < p.units + ${UNITS}u; ahead += ${UNITS}u) {
+    let start = ahead - ${UNITS}u;
     workgroupBarrier();
 #for first in TURNS
     if (${first}u + thread < ${ROWS * PARTS * UNITS}u) {
-      staged[slot(index${first} / ${PARTS * UNITS}u, part${first} % ${PARTS}u, part${first} / ${PARTS}u)] = given${first};
+      let place = slot(index${first} / ${PARTS * UNITS}u, part${first} % ${PARTS}u, part${first} / ${PARTS}u);
+      staged[place] = decode_part(next_x${first}, start * ${PARTS}u + part${first});
     }
 #end
+#for u in range(UNROLL)
+#for piece in range(PIECES)
+    let numbers${u}_${piece} = next_numbers${u}[${piece}];
+#end
+#for j in range(4)
+    let w${u}_${j} = next_w${u}[${j}];
+#end
+#end
     workgroupBarrier();
+
+    if (ahead < p.units) {
+#for u in range(UNROLL)
+      let unit${u} = min(ahead + ${LANES * u}u + lane, p.units - 1u);
+#for j in range(4)
+      next_w${u}[${j}] = unit_fetch(cols[${j}], unit${u});
+#end
+#for piece in range(PIECES)
+      // A row's padding may lie past its last group.
+      next_numbers${u}[${piece}] = numbers_fetch(cols, group_of(${f"min(32u * unit{u} + 16u, p.k - 1u)" if piece else f"32u * unit{u}"}));
+#end
+#end
+#for first in TURNS
+      next_x${first} = fetch_part(at.x, row + index${first} / ${PARTS * UNITS}u, ahead * ${PARTS}u + part${first});
+#end
+    }
+    if (ahead == 0u) { continue; }
 
 #for u, piece in [(u, piece) for u in range(UNROLL) for piece in range(PIECES)]
     if (start + ${LANES * u}u + lane < p.units) {
@@ -119,7 +144,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 #end
 #for i in range(ROWS)
 #if INTEGERS
-      let x_scale${i} = bitcast<f32>(x_scales_bits(at.x_scales + min(row + ${i}u, p.m - 1u) * p.x_scales_row + group${u}_0));
+      let x_scale${i} = bitcast<f32>(x_scales_bits(at.x_scales + min(row + ${i}u, p.m - 1u) * p.x_scales_row + group_of(32u * (start + ${LANES * u}u + lane))));
       let of_levels${i} = vec4f(dots${i} >> vec4u(${LEVEL_SHIFT}u)) * x_scale${i};
       sum${i} = add_group(sum${i}, numbers${u}_0, of_levels${i}, f32(x_sum${i}) * x_scale${i});
 #else

@@ -149,7 +149,6 @@ def _product(spec: QuantizedGemm, target: Target) -> Kernel:
         variant = _for_few_rows(spec, target)
         name, rows, cols = "gemm_quantized", variant.rows, variant.cols
         constants.update({field.upper(): value for field, value in variant._asdict().items()}, PIECES=UNIT // piece)
-        params["pieces_per_group"] = spec.group // piece
     params["tiles_down"] = ceil_div(m, rows)
     # These are read a word at a time, and so is a unit of fewer than four words.
     singly = {"scales", "x_scales", "high_codes", *["codes"] * (spec.format.low_bits < 4)}
@@ -172,7 +171,6 @@ def _dequantize(spec: Dequantize) -> Kernel:
         "k": k,
         "quads": n * quads,
         "quads_per_line": quads,
-        "group_size": spec.group,
         **decoder.params(spec.format),
     }
     groups = ceil_div(n * quads, _DEQUANTIZE_THREADS)

@@ -70,5 +70,5 @@ def _with_decoder(kernel: Kernel, spec: QuantizedGemm) -> Kernel:
         },
         views={name: view for name, view in kernel.views.items() if name != "b"} | packed,
         vectors=[name for name in kernel.vectors if name != "b"],
-        params={**kernel.params, **decoder.params(spec.format), "group_size": spec.group},
+        params={**kernel.params, **decoder.params(spec.format)},
     )
