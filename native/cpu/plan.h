@@ -23,6 +23,7 @@ typedef ptrdiff_t isize;
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
 enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
+enum { NATURAL, DYADIC, SEQUENCY, ZIGZAG };
 enum { SOFTMAX, LAYER_NORM, RMS_NORM };
 enum { OK, OUT_OF_MEMORY };
 
@@ -71,7 +72,8 @@ typedef struct {
 // out = after ⊙ scale · H · (before ⊙ x), for each row of length n.
 typedef struct {
     double scale;
-    isize rows, n;
+    // `streamed` says that results should go to memory past the caches.
+    isize rows, n, order, streamed;
     Batch batch;
     Operand x, before, after, out;
 } Transform;

@@ -1,4 +1,4 @@
-"""`Elementwise` and `Reorder` specs, and a product's leftover epilogue, as kernels."""
+"""`Elementwise` specs, and a product's leftover epilogue, as kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...core.dtypes import DType, accumulator
 from ...core.view import View, ceil_div
 from ...plan.elementwise import in_stages
 from ...plan.products import epilogue as describe_epilogue
-from ...plan.specs import Elementwise, Gemm, Reorder, Scratch
+from ...plan.specs import Elementwise, Gemm, Scratch
 from ...plan.transposes import as_transpose
 from . import expressions
 from .kernel import AXES, MAX_ROLES, ROLES, Kernel, Source, peel
@@ -85,9 +85,3 @@ def _dense(spec: Elementwise, name: str) -> tuple[Kernel, int] | None:
 def epilogue(spec: Gemm, sums: View, scratch: Scratch) -> Iterator[Kernel]:
     """Finishes `spec` from `sums`, which holds a @ b and may be `spec.out` itself."""
     return elementwise(describe_epilogue(spec, sums), scratch, "epilogue")
-
-
-def reorder(spec: Reorder) -> Iterator[Kernel]:
-    source = Source.of("reorder.cu", REAL=spec.x.dtype, THREADS=THREADS)
-    scalars = {"count": spec.x.size, "code": int(spec.order == "sequency")}
-    yield Kernel("reorder", source, [spec.out, spec.x], ceil_div(spec.x.size, THREADS), THREADS, scalars)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from ...core.dtypes import DType
 from ...core.formats import BlockFormat
+from ...core.view import ceil_div
 
 
 class Matvec(NamedTuple):
@@ -44,13 +45,14 @@ class TensorMatvec(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A variant of fwht_rows.cu: tiles of at least 2**tile_bits elements, 2**register_bits vectors to a thread."""
+    """A variant of fwht_rounds.cuh: tiles of at least 2**tile_bits elements, 2**register_bits vectors to a thread."""
 
     tile_bits: int
     register_bits: int
     max_shuffles: int
     prefetch: int = 0
     """How far ahead a block prefetches, in tiles for each multiprocessor."""
+    cluster_bits: int = 0
 
     @property
     def name(self) -> str:
@@ -67,6 +69,20 @@ class Mixed(NamedTuple):
     @property
     def name(self) -> str:
         return "fwht_base"
+
+
+class TensorMixed(NamedTuple):
+    """A variant of fwht_tensor.cu, whose blocks take `columns` columns."""
+
+    down: int
+    across: int
+    columns: int
+    warps: int
+    prefetch: int = 0
+
+    @property
+    def name(self) -> str:
+        return "fwht_tensor"
 
 
 class Packed(NamedTuple):
@@ -130,7 +146,7 @@ class Slabs(NamedTuple):
     nbytes: int = 96 << 20
 
 
-Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | Packed | PackedTile | Slabs | str
+Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | PackedTile | Slabs | str
 """Kernels with nothing to tune go by name: "gemm_small", "cublaslt" and "fwht_strided"."""
 
 
@@ -167,11 +183,40 @@ def shallow_matvec(tensor_cores: bool) -> Matvec | TensorMatvec:
     return TensorMatvec(2, 4, 2, 6) if tensor_cores else Matvec(2, 8, 4, 2, 8)
 
 
-def fwht(bits: int, dtype: DType) -> Rows:
+FWHT_PIECE = 5 << 20
+"""Elements that stay in the L2 cache from one pass of a transform to the next."""
+FWHT_LINE_BYTES = 64
+"""A tile across columns takes at least this much from each line of memory."""
+
+
+def fwht(bits: int, dtype: DType, clusters: bool = False) -> Rows:
     """For rows of 2**bits elements."""
     if bits <= 13:
         return Rows(11, 3, 5) if bits <= 9 else Rows(12, 4, 1)
+    if clusters and bits >= 15:
+        return Rows(12, 4, 1, cluster_bits=min(bits - 13, 3))
     return Rows(12, 4, 1, prefetch=1) if bits == 14 and dtype.itemsize == 4 else Rows(12, 5, 0, prefetch=1)
+
+
+def fwht_columns(bits: int, clusters: bool) -> Rows:
+    """For points and columns that take this many bits together."""
+    return Rows(12, 4, 0, cluster_bits=min(max(bits - 13, 0), 3) * clusters)
+
+
+def tensor_mixed(order: int, run: int, alone: bool = False) -> TensorMixed:
+    """For a base of this order on runs of at most 128. A block is `alone` if a multiprocessor holds no second one."""
+    steps = ceil_div(order, 16)
+    # A deep base takes two strips at a time, so that its signs are unpacked half as often.
+    across = max(run // 16, 1 if steps <= 8 else 2)
+    # Tall shares read the strips less often, but may pad the base with more rows.
+    down = min(range(1, min(8 // across, 3) + 1), key=lambda down: ceil_div(steps, down) * (down + 0.8))
+    bands = ceil_div(steps, down)
+    # Small bases take several shares side by side, so that a block has three or four warps.
+    wide = max(4 // bands, 1)
+    shares = bands * wide
+    return TensorMixed(
+        down, across, 16 * across * wide, ceil_div(shares, ceil_div(shares, 16 if alone else 8)), 1 if alone else 2
+    )
 
 
 def mixed(order: int, dtype: DType) -> Mixed:

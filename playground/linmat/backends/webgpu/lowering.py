@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...plan.hadamard import unfused
+from ...plan.exact import noted
 from ...plan.specs import (
     Attention,
     Dequantize,
@@ -16,7 +16,7 @@ from ...plan.specs import (
     QuantizedGemm,
     QuantizedLayer,
     Reduce,
-    Reorder,
+    Require,
     Rope,
     RowFormula,
     RowOp,
@@ -59,17 +59,18 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
         case QuantizedGemm():
             return lower_quantized.product(spec, target, scratch)
         case Hadamard() if spec.base is not None and lower_base.fits(spec, target):
-            return lower_base.hadamard(spec, target)
+            return lower_base.hadamard(spec, target, scratch)
         case Hadamard() if spec.base is not None:
-            return (kernel for part in unfused(spec, scratch) for kernel in lower(part, target, scratch))
+            steps = lower_base.in_steps(spec, target, scratch)
+            return (kernel for part in steps for kernel in lower(part, target, scratch))
         case Hadamard():
             return lower_fwht.hadamard(spec, target, scratch)
+        case Require():
+            return lower(noted(spec), target, scratch)
         case Attention():
             return lower_attention.attention(spec, target, scratch)
         case Rope():
             return lower_rope.rope(spec, target, scratch)
-        case Reorder():
-            return lower_elementwise.reorder(spec, target)
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
         case Reduce():
