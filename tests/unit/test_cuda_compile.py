@@ -35,7 +35,7 @@ if sys.platform == "darwin":
 from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
-NEED_SM_80 = {"gemm_quantized_tensor.cu", "quantized_input.cu"}
+NEED_SM_80 = {"fwht_tensor.cu", "gemm_quantized_tensor.cu", "quantized_input.cu"}
 NARROW = (float32, float16, bfloat16)
 # (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
 _NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
@@ -92,7 +92,7 @@ def attention():
     """Each kernel, with each sort of mask and of load."""
     dense, scratch = View.dense, Scratch(6)
     for dtype, queries, keys, width, mask in [
-        (float16, 1, 64, 64, None),
+        (float16, 1, 2048, 64, None),
         (float64, 2, 5000, 7, dense(bool_, (5000,))),
         (float32, 100, 100, 80, dense(float32, (100,))),
         (bfloat16, 100, 100, 64, None),

@@ -54,6 +54,8 @@ class Tuning(NamedTuple):
     large_integers: Tile = _LOOPED_64
     medium_integers: Tile = _LOOPED_64
     """For gemm_integer.wgsl, whose depth is always a unit."""
+    packed_queries: bool = False
+    """Whether attention may use its largest tiles, which need many registers."""
     submit_work: int = 1 << 34
     """The most operations in one submit: well under a second's worth for the family's slow members."""
 
@@ -93,6 +95,7 @@ FAMILIES = {
         table_shapes=((128, 44), (256, 32)),
         fwht_bits=15,
         fwht_piece=3 << 21,
+        packed_queries=True,
         submit_work=1 << 38,
     ),
     # 64-wide waves and many registers, but 16×8 sums would leave room for one wave only.
