@@ -23,11 +23,14 @@ typedef struct {
         statement;                             \
     } break;
 #define KIND_CASES(low, high, statement) KIND_CASE(low, high, 0, statement) KIND_CASE(low, high, 1, statement)
-#define WITH_KIND(format, statement)                                                   \
-    switch (2 * (format).bits + (format).has_table) {                                  \
-        KIND_CASES(2, 0, statement) KIND_CASES(2, 1, statement)                        \
-        KIND_CASES(4, 0, statement) KIND_CASES(4, 1, statement) KIND_CASES(4, 2, statement) \
-        KIND_CASE(8, 0, 0, statement)                                                  \
+#define WITH_KIND(format, statement)                  \
+    switch (2 * (format).bits + (format).has_table) { \
+        KIND_CASES(2, 0, statement)                   \
+        KIND_CASES(2, 1, statement)                   \
+        KIND_CASES(4, 0, statement)                   \
+        KIND_CASES(4, 1, statement)                   \
+        KIND_CASES(4, 2, statement)                   \
+        KIND_CASE(8, 0, 0, statement)                 \
     }
 
 INLINE int middle_of(Kind kind) { return 1 << (kind.low_bits + kind.high_bits - 1); }
@@ -107,7 +110,8 @@ INLINE Codes codes_along(Kind kind, const char *low, const char *high) {
 INLINE Codes codes_across(Kind kind, const real *low, const real *high, isize pitch, size_t index) {
     Codes codes = {(words)load(low + index * pitch)};
     const int sharers = sharers_of(kind);
-    if (kind.high_bits) codes.high = (words)load(high + index / sharers * pitch) >> (int)(index % sharers * 8 / sharers);
+    const int shift = index % sharers * 8 / sharers;
+    if (kind.high_bits) codes.high = (words)load(high + index / sharers * pitch) >> shift;
     return codes;
 }
 
@@ -137,6 +141,17 @@ INLINE bytes level_bytes(Kind kind, const Table *table, Codes stored, int field)
 #endif
 }
 
+#ifdef __wasm__
+// The level of code `index` of each lane's word. Shifts take no constants, for which V8 has no registers to spare.
+INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
+    const int field = index / 4, byte = index % 4, in_place = !kind.has_table && !kind.high_bits;
+    const int width = kind.has_table ? 8 : kind.low_bits + kind.high_bits;
+    const uint32_t top_bits = (uint32_t)bias_of(kind) * EACH_BYTE;
+    words levels = in_place ? codes.low : (words)level_bytes(kind, table, codes, field) ^ top_bits;
+    const int end = 8 * byte + (in_place ? field * width : 0) + width;
+    return __builtin_convertvector((mask)(levels << (32 - end)) >> (32 - width), vec);
+}
+#else
 // The level of code `index` of each lane's word. Its bits are read as the mantissa of a float whose exponent gives
 // the last of them the value 1. That takes one mask and one exact subtraction, which compete with no multiplier.
 INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
@@ -151,6 +166,7 @@ INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
     vec offset = (vec)(half & (((1u << width) - 1) << shift | (150u - shift) << 23));
     return offset - (real)((1 << (23 - shift)) + bias_of(kind));
 }
+#endif
 
 // A group's zero point or offset as it applies to levels, which are the codes less the middle one.
 INLINE vec shift_for_levels(const Format *format, vec scale, vec stored) {

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("brief")
 ROOT = Path(__file__).parents[2]
 
 
-PAGES = ["api", "bench", "dask", "formats", "layers", "quantized", "shaders", "torch"]
+PAGES = ["api", "arrays", "bench", "dask", "formats", "layers", "quantized", "rotation", "shaders", "torch"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -30,6 +30,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if "import torch" in example:
             from ..integration import pytorch  # noqa: F401  Skips if there is none.
         exec(example, scope)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
 
 
 PACKAGE = Path(lm.__file__).parent

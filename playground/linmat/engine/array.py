@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import numpy as np
 
-from ..core import options, ram
+from ..core import missing, options, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from ..core.view import Shape, View, normalize_axis
-from . import hooks, recording
+from . import downloads, hooks, recording
 from .device import Device, resolve
-from .storage import Storage, download, download_async, require_alive, require_blocking, upload
+from .hiding import hidden_from_numpy
+from .storage import Storage, download, download_async, read_origin, require_alive, require_blocking, upload
 
 _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide"}
 
@@ -22,7 +22,26 @@ _UFUNCS = {np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.d
 _SHOWN = 1024
 
 
+_Operator = Callable[["Array", Any], Any]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
+    """The plain, reflected and augmented operator of a scalar function."""
+
+    def plain(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other)
+
+    def reflected(self: Array, other: Any) -> Any:
+        return methods.operator(name, other, self)
+
+    def augmented(self: Array, other: Any) -> Any:
+        return methods.operator(name, self, other, out=self)
+
+    return plain, reflected, augmented
+
+
 @final
+@missing.explained
 class Array:
     """An array on a device. `lm.asarray`, `lm.zeros`, `lm.empty` and `lm.from_dlpack` make one.
 
@@ -95,23 +114,35 @@ class Array:
         >>> lm.zeros((2, 3, 4)).reshape(-1, 4).shape
         (6, 4)
         """
-        asked = options.integers("reshape", shape[0] if len(shape) == 1 else shape)
-        known = math.prod(n for n in asked if n != -1)
-        sizes = tuple(self.size // known if n == -1 and known else n for n in asked)
-        if asked.count(-1) > 1 or any(n < 0 for n in sizes) or math.prod(sizes) != self.size:
-            raise ShapeError(f"reshape: shape {self.shape} has {self.size} elements, which do not make shape {asked}.")
+        sizes = options.reshaped(self.shape, shape[0] if len(shape) == 1 else shape)
         view = self._view.reshape(sizes)
         return self.copy().reshape(sizes) if view is None else Array(self._storage, view)
 
+    def flatten(self) -> Array:
+        """A copy with one axis."""
+        return self.copy().reshape(self.size)
+
+    @hidden_from_numpy
+    def squeeze(self, axis: Any = None) -> Any:
+        """A view without the given axes of length 1, or without all of them."""
+        return methods.squeeze(self, axis)
+
+    def dot(self, other: Any) -> Any:
+        """As `numpy.dot`: the sums over this array's last axis and the last but one of `other`, or its only one."""
+        return methods.dot(self, other)
+
     def __getitem__(self, key: Any) -> Array:
+        if methods.holds_indices(key):
+            return methods.take_at(self, key)
         part = Array(self._storage, self._view.subscript(key))
         # As in NumPy, one element is a copy, or `a[0], a[1] = a[1], a[0]` would lose a value.
         single = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
         return part.copy() if single else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = Array(self._storage, self._view.subscript(key))
-        methods.assign(target, value)
+        if methods.holds_indices(key):
+            return methods.put_at(self, key, value)
+        methods.assign(Array(self._storage, self._view.subscript(key)), value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -174,6 +205,65 @@ class Array:
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
+    @hidden_from_numpy
+    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.sum` of the array."""
+        return methods.reduction("sum", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.mean` of the array."""
+        return methods.reduction("mean", self, axis, keepdims, out, None, None, dtype)
+
+    @hidden_from_numpy
+    def max(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.max` of the array."""
+        return methods.reduction("max", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def min(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.min` of the array."""
+        return methods.reduction("min", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmax(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmax` of the array."""
+        return methods.reduction("argmax", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def argmin(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.argmin` of the array."""
+        return methods.reduction("argmin", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def any(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.any` of the array."""
+        return methods.reduction("any", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def all(self, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        """`lm.all` of the array."""
+        return methods.reduction("all", self, axis, keepdims, out, None, None)
+
+    @hidden_from_numpy
+    def var(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.var` of the array."""
+        return methods.spread("var", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def std(
+        self, axis: Any = None, *, correction: float = 0.0, ddof: Any = None, keepdims: bool = False, out: Any = None
+    ) -> Any:
+        """`lm.std` of the array."""
+        return methods.spread("std", self, axis, keepdims, out, None, None, correction, ddof)
+
+    @hidden_from_numpy
+    def cumsum(self, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+        """`lm.cumulative_sum` of the array, or with no axis, of all its elements in row-major order."""
+        return methods.cumulative_sum(self.reshape(-1) if axis is None else self, axis, dtype=dtype, out=out)
+
     @property
     def _byte_offset(self) -> int:
         return self._view.offset * self.dtype.itemsize
@@ -191,9 +281,11 @@ class Array:
         return bits
 
     def _host_bits(self) -> NDArray:
-        """A contiguous copy of the storage bits, without a read where the storage has a mirror."""
+        """A contiguous copy of the storage bits, from the device unless the host has them or a file must serve."""
         recording.refuse("Reading an Array")
-        mirror = self._storage.mirror
+        mirror, origin = self._storage.mirror, self._storage.origin
+        if origin is not None and not self._storage.backend.can_block():
+            return np.asarray(self._view.over(read_origin(origin)), order="C")
         return self._read_bits() if mirror is None else self._view.over(mirror).copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
@@ -230,41 +322,31 @@ class Array:
     def __neg__(self) -> Any:
         return methods.operator("negative", self)
 
-    def __add__(self, other: Any) -> Any:
-        return methods.operator("add", self, other)
+    def __pos__(self) -> Any:
+        return methods.operator("positive", self)
 
-    def __radd__(self, other: Any) -> Any:
-        return methods.operator("add", other, self)
+    def __abs__(self) -> Any:
+        return methods.operator("abs", self)
 
-    def __iadd__(self, other: Any) -> Any:
-        return methods.operator("add", self, other, out=self)
+    def __invert__(self) -> Any:
+        return methods.operator("bitwise_invert", self)
 
-    def __sub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return methods.operator("subtract", other, self)
-
-    def __isub__(self, other: Any) -> Any:
-        return methods.operator("subtract", self, other, out=self)
-
-    def __mul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return methods.operator("multiply", other, self)
-
-    def __imul__(self, other: Any) -> Any:
-        return methods.operator("multiply", self, other, out=self)
-
-    def __truediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", other, self)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return methods.operator("divide", self, other, out=self)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __lt__ = _operators("less")[0]
+    __le__ = _operators("less_equal")[0]
+    __gt__ = _operators("greater")[0]
+    __ge__ = _operators("greater_equal")[0]
 
     # Comparing identities would answer False for equal values, so these compare NumPy copies.
     def __eq__(self, other: object) -> Any:
@@ -277,6 +359,11 @@ class Array:
         return float(self.item())
 
     def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype is not int32:
+            raise DTypeError(f"only an int32 Array with no axes is an index, not {self.dtype} of shape {self.shape}.")
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
@@ -299,7 +386,8 @@ class Array:
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
-        if self.size > _SHOWN or not self._storage.backend.can_block() or recording.current():
+        backend = self._storage.backend
+        if self.size > _SHOWN or not (backend.can_block() and downloads.allowed(backend)) or recording.current():
             return f"Array({facts})"
         try:
             return f"Array({np.array2string(self.numpy(), separator=', ', prefix='Array(')}, {facts})"

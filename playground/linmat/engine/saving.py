@@ -55,7 +55,8 @@ def save_safetensors(
     with replacing(path, durable=True) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in layout:
-            file.write(coded[name][1].reshape(-1).view(np.uint8).data)
+            _, bits = coded[name]
+            file.write(bits.reshape(-1).view(np.uint8).data)
 
 
 def _encode(name: str, tensor: Any) -> tuple[str, NDArray]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from typing import TypeAlias
+from weakref import ref
 
 import numpy as np
 
 from ..backends.protocol import CANNOT_BLOCK, Backend, Buffer
 from ..core.dtypes import NDArray
 from ..core.errors import DeviceError, DeviceLostError
-from . import profiling
+from ..core.excerpts import Excerpt
+from . import downloads, faults, profiling
 from .device import Device
 
 Extent: TypeAlias = tuple[int, int]
@@ -38,6 +40,7 @@ class Storage:
         "device",
         "mirror",
         "nbytes",
+        "origin",
         "readonly",
         "shared",
     )
@@ -50,15 +53,18 @@ class Storage:
         self.readonly = readonly
         self.mirror: NDArray | None = None
         """A host copy of a GPU buffer, for values that may be needed without a read."""
+        self.origin: Excerpt | None = None
+        """The part of a file that the values were loaded from, until they are written."""
         self.checked: object = None
         """The last check that the values passed, so that it need not read them again."""
         self.shared = False
         """Whether the values may change with no call of ours, or belong to another storage too."""
-        device._live[id(self)] = nbytes
+        live = device._live
+        live[ref(self, live.pop)] = nbytes
 
     def forget(self) -> None:
-        """Notes that the values are being written."""
-        self.mirror = self.checked = None
+        """Every write must come by here, or what is known of the old values would pass for the new ones."""
+        self.mirror = self.origin = self.checked = None
 
     def share(self) -> None:
         self.shared = True
@@ -72,9 +78,6 @@ class Storage:
             self._extent: Extent = extent_of(self.buffer)
             return self._extent
 
-    def __del__(self) -> None:
-        self.device._live.pop(id(self), None)
-
 
 def require_alive(storage: Storage) -> None:
     if storage.backend.lost:
@@ -82,8 +85,20 @@ def require_alive(storage: Storage) -> None:
 
 
 def require_blocking(backend: Backend, what: str) -> None:
+    downloads.require_allowed(backend, what)
     if not backend.can_block():
         raise DeviceError(f"{what} needs a blocking read from the GPU. {CANNOT_BLOCK}")
+
+
+def read_origin(origin: Excerpt) -> NDArray:
+    """For a browser that cannot block, where the file is the only other place that has the values."""
+    data = origin.read()
+    if data is None:
+        raise DeviceError(
+            f"{origin.file.name} was changed after this array was loaded from it, so its values need a blocking read "
+            f"from the GPU. {CANNOT_BLOCK}"
+        )
+    return data
 
 
 def upload(backend: Backend, data: NDArray) -> Buffer:
@@ -97,14 +112,19 @@ def upload(backend: Backend, data: NDArray) -> Buffer:
 
 
 def download(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    """Call `require_blocking` first."""
     if into.nbytes:
         backend.read(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    if faults.unchecked:
+        faults.check(backend)
 
 
 async def download_async(backend: Backend, buffer: Buffer, offset: int, into: NDArray) -> None:
+    downloads.require_allowed(backend, "Array.numpy_async()")
     if into.nbytes:
         await backend.read_async(buffer, offset, into)
         if not backend.host_memory:
             profiling.record_transfer(downloaded=into.nbytes)
+    await faults.check_async(backend)

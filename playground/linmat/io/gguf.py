@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
+import zlib
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import packing, ram
+from ..core import excerpts, packing, ram
 from ..core.dtypes import DType, NDArray, float32
 from ..core.errors import ArgumentError, FormatError
+from ..core.excerpts import Excerpt
 from ..core.formats import BlockFormat
 from ..core.packing import Packed
-from ..engine.array import Array, from_bits
+from ..engine import memory
+from ..engine.array import Array
 from ..engine.device import Device, DeviceLike, best, chosen
-from ..engine.memory import require_room
 from ..layers import codes as checks
 from ..layers.quantized import QuantizedLinear
 from .gguf_blocks import TYPES
@@ -61,24 +65,31 @@ def load_gguf(
 
 def _tensor(file: Any, name: str, entry: Entry, device: DeviceLike, place: Device) -> Array | QuantizedLinear:
     held_as = TYPES[entry.type].held_as
-    require_room(place, entry.nbytes)
+    memory.require_room(place, entry.nbytes)
+    is_weight = len(entry.shape) > 1 and entry.nbytes >= excerpts.WORTHWHILE_BYTES and not place.backend.host_memory
+    kept = excerpts.keep_open(file) if is_weight else None
     if isinstance(held_as, DType):
         file.seek(entry.start)
-        return _array(_read(file, name, entry.shape, held_as.storage), held_as, place)
+        bits = _read(file, name, entry.shape, held_as.storage)
+        return memory.loaded(bits, held_as, place, None if kept is None else Excerpt.of(kept, entry.start, bits))
     if not entry.nbytes:
-        return _array(np.empty(entry.shape, np.float32), float32, place)
-    format, packed = _packed(file, name, entry, held_as)
+        return memory.loaded(np.empty(entry.shape, np.float32), float32, place, None)
+
+    format, packed, checksum = _converted(file, entry.start, name, entry, held_as)
     op = checks.describe((len(packed.codes), entry.shape[-1]), format, None, None, None)
     contents = checks.Contents(op, packed)
-    if len(entry.shape) == 2:
+    if len(entry.shape) != 2:
+        memory.require_room(place, float32.itemsize * math.prod(entry.shape))
+        return memory.loaded(contents.weight().reshape(entry.shape), float32, place, None)
+    if kept is None:
         return QuantizedLinear._on(device)._holding(contents)
-    require_room(place, float32.itemsize * math.prod(entry.shape))
-    return _array(contents.weight().reshape(entry.shape), float32, place)
+    origin = Excerpt(kept, entry.start, entry.nbytes, checksum)
+    return QuantizedLinear._on(device)._holding(contents, partial(_reloaded, origin, name, entry, format))
 
 
-def _array(bits: NDArray, dtype: DType, place: Device) -> Array:
-    # Layers need the values on the host, even where they could not be read back.
-    return from_bits(bits, dtype, place, mirror=not place.backend.can_block())
+def _reloaded(origin: Excerpt, name: str, entry: Entry, format: BlockFormat) -> Packed | None:
+    data = origin.read()
+    return None if data is None else _converted(io.BytesIO(data.data), 0, name, entry, format).packed
 
 
 def _read(file: Any, name: str, shape: tuple[int, ...], dtype: Any) -> NDArray:
@@ -88,15 +99,23 @@ def _read(file: Any, name: str, shape: tuple[int, ...], dtype: Any) -> NDArray:
     return bits
 
 
-def _packed(file: Any, name: str, entry: Entry, format: BlockFormat) -> tuple[BlockFormat, Packed]:
-    """Converts some rows at a time, so that the file's own blocks are never all in memory."""
+class _Converted(NamedTuple):
+    format: BlockFormat
+    packed: Packed
+    checksum: int
+    """Of the file's blocks, as an `Excerpt` has it."""
+
+
+def _converted(file: Any, start: int, name: str, entry: Entry, format: BlockFormat) -> _Converted:
+    """Takes some rows at a time, so that the file's own blocks are never all in memory."""
     kind, rows, width = TYPES[entry.type], math.prod(entry.shape[:-1]), entry.shape[-1]
     assert kind.split is not None
-    packed = Packed.empty(format, rows, width)
-    file.seek(entry.start)
+    packed, checksum = Packed.empty(format, rows, width), 0
+    file.seek(start)
     for part in packing.row_chunks(rows, width):
         count = part.stop - part.start
         blocks = _read(file, name, (count * width // kind.block_weights, kind.block_bytes), np.uint8)
+        checksum = zlib.crc32(blocks.data, checksum)
         with np.errstate(invalid="ignore"):
             codes, scales, offsets = kind.split(blocks)
         largest = np.max([np.abs(numbers).max() for numbers in (scales, offsets) if numbers is not None])
@@ -104,7 +123,7 @@ def _packed(file: Any, name: str, entry: Entry, format: BlockFormat) -> tuple[Bl
             raise FormatError(f"tensor {name!r} is damaged: one of its scales is {largest}.")
         # In the K types a scale is a product, which may pass the range of its float16 factor.
         if largest > np.finfo(format.scale_dtype.storage).max:
-            return _packed(file, name, entry, format._replace(scale_dtype=float32))
+            return _converted(file, start, name, entry, format._replace(scale_dtype=float32))
         offsets = None if offsets is None else offsets.reshape(count, -1)
         packing.pack(format, codes.reshape(count, width), scales.reshape(count, -1), offsets, packed.rows(part))
-    return format, packed
+    return _Converted(format, packed, checksum)

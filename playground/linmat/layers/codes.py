@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import options, packing
+from ..core import options, packing, ram
 from ..core.dtypes import DType, NDArray, as_dtype, decode, float16, float32, float64
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.formats import MOST_TABLE_BITS, PLANES, SMALLEST_GROUP, UNIT, BlockFormat
@@ -35,7 +35,7 @@ class Contents(NamedTuple):
     def weight(self, rows: slice = slice(None)) -> NDArray:
         """These rows of the weight, as float32 in the original basis."""
         packed, width = self.packed.rows(rows), self.op.weight_shape[1]
-        result = np.empty((len(packed.codes), width), np.float32)
+        result = ram.empty((len(packed.codes), width), np.float32)
         for part in packing.row_chunks(*result.shape):
             wide = packing.weights(self.op.format, packed.rows(part), width, np.float64)
             if self.op.block is not None:

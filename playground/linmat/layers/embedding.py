@@ -15,6 +15,7 @@ from ..core.packing import Packed
 from ..engine import gpu_tensors, recording
 from ..engine.array import Array
 from ..engine.device import DeviceLike
+from ..ops import ids as indices
 from ..ops.gather import gather, look_up
 from ..plan.quantized import QuantizedTake
 from . import codes as checks
@@ -95,8 +96,10 @@ class Embedding(Layer):
                 record.require(lambda: head._weight is weight, f"the table of {self!r}")
             return gather("embedding", weight.on(device), ids, out, out_dtype, like=1)
         codes, scales, _, factors, high_codes = (parameter and parameter.on(device) for parameter in head._parameters)
-        op = QuantizedTake("embedding", head._op.weight_shape, head._op.format, head._op.block)
-        return look_up(op, (codes, ids, high_codes, scales, factors), head.out_features, out, out_dtype, like=1)
+        given = indices.operand(ids, "embedding: ids")
+        checked = indices.check_range(given, head.out_features, "embedding")
+        op = QuantizedTake("embedding", head._op.weight_shape, head._op.format, head._op.block, checked)
+        return look_up(op, (codes, given, high_codes, scales, factors), ids, out, out_dtype, like=1)
 
     def as_linear(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
         """`x @ table.T`, [..., rows], as a `Linear` or a `QuantizedLinear` with that weight gives it."""

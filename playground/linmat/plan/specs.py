@@ -6,17 +6,20 @@ allows it. Float arithmetic is float64 if any view is, and float32 otherwise. An
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..core.dtypes import DType
+from ..core.dtypes import DType, int32
 from ..core.formats import BlockFormat
 from ..core.view import Shape, View
 from .bases import Base
 from .formulas import Formula
 
+TOTALS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
+"""The scalar functions that can total a row, and what they start from."""
 ROW_OPS = ("softmax", "layer_norm", "rms_norm")
 
 
@@ -85,17 +88,47 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
+class RowFormula:
+    """`Elementwise`, where some steps are totals: they combine their one argument over the whole last axis.
+
+    All views share one shape, with at least one leading axis. An output whose last stride is 0 holds a value for each
+    row. No input overlaps an output.
+    """
+
+    formula: Formula
+    totals: tuple[int, ...]
+    """The numbers of those values. Each one's function is among `TOTALS`."""
+    inputs: tuple[View | float, ...]
+    outs: tuple[View, ...]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.outs, *(x for x in self.inputs if isinstance(x, View))]
+
+
+FAULT_WORDS = 4
+
+
+@dataclass(frozen=True)
 class Gather:
     """out[..., 0, :] = x[..., id, :], or with `scatter`, out[..., id, :] = x[..., 0, :], where id is ids[..., 0, 0].
 
-    All views are (*leading, rows, cols), with at least one leading axis. Only the table, which is `x` or with `scatter`
-    `out`, has more than one row, or a stride along its rows. The ids are int32 and in range; scattered ones differ.
+    Those three are (*leading, rows, cols), with at least one leading axis. Only the table, which is `x` or with
+    `scatter` `out`, has other than one row, or a stride along its rows. Only floats may differ in dtype.
     """
 
     x: View
     ids: View
     out: View
+    faults: View
+    """`FAULT_WORDS` int32. An id out of range takes zeros or writes nothing, and a GPU notes here 1, the id and the
+    number of rows. A CPU raises the error itself."""
     scatter: bool = False
+    wraps: bool = False
+    """Whether negative ids count from the end."""
+    claims: View | None = None
+    """Set if scattered ids may repeat: scratch of one int32 for each row. The ids then fill their buffer in order, and
+    of equal ones the last is written."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +148,60 @@ class RowOp:
     weight: View | None = None
     bias: View | None = None
     eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """out[..., 0] = the terms of x along its last axis, combined by a row of the table of scalar functions.
+
+    `x` is (*leading, n) and the other views are (*leading, 1), with at least one leading axis, and n > 0. A term is an
+    element converted to `dtype`, which is bool, int32, float32 or float64. `out` holds floats if and only if that does.
+    Floats are added pairwise or better, in an order that only the views decide.
+    """
+
+    function: str
+    """One of `reductions.IDENTITIES`."""
+    dtype: DType
+    x: View
+    out: View
+    finds_index: bool = False
+    """If set, `out` is int32, and gets the index of the first term that is the result. A NaN beats every number."""
+    pivot: View | None = None
+    """If set, a term is x - pivot, rounded once. It has the dtype of `x`."""
+    centre: View | None = None
+    """If set, a term is (x - pivot - centre)²."""
+    divisor: float = 1.0
+    root: bool = False
+    """A sum of floats is divided by `divisor`, and then with `root` gives its square root."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """out[..., i] = carry + x[..., 0] + ... + x[..., i], in `dtype`, which is int32, float32 or float64.
+
+    Both are (*leading, n), and `carry` is (*leading, 1), with at least one leading axis. `out` holds floats if and only
+    if `dtype` does. The error grows with log(n).
+    """
+
+    dtype: DType
+    x: View
+    out: View
+    carry: View | None = None
+    exclusive: bool = False
+    """If set, each sum stops before x[..., i]."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The k largest elements of each row of `x`, (*leading, n), in falling order, with at least one leading axis.
+
+    `out` has the dtype of `x` and `indices` is int32; both are (*leading, k). NaN is the largest, the two zeros are
+    equal, and equal elements keep their order.
+    """
+
+    x: View
+    out: View
+    indices: View
 
 
 @dataclass(frozen=True)
@@ -169,15 +256,29 @@ class Dequantize:
     high_codes: View | None = None
 
 
-Spec: TypeAlias = Gemm | Hadamard | Reorder | Elementwise | Gather | RowOp | Quantize | QuantizedGemm | Dequantize
+Spec: TypeAlias = (
+    Gemm
+    | Hadamard
+    | Reorder
+    | Elementwise
+    | RowFormula
+    | Gather
+    | RowOp
+    | Reduce
+    | Scan
+    | TopK
+    | Quantize
+    | QuantizedGemm
+    | Dequantize
+)
 
 
 class Scratch:
     """The temporary buffers of one call. They take the slots from `first_slot` on."""
 
     def __init__(self, first_slot: int) -> None:
-        self.slots: list[int | tuple[Base, DType]] = []
-        """A size in bytes, or a matrix that the buffer always holds."""
+        self.slots: list[int | tuple[Base, DType] | tuple[()]] = []
+        """A size in bytes, a matrix that the buffer always holds, or () for the device's note of faults."""
         self.results: list[View] = []
         """The results after the first, of an operation that has several."""
         self._first_slot = first_slot
@@ -208,6 +309,10 @@ class Scratch:
     def sizes(self) -> list[int]:
         """The bytes of each buffer that is not a constant."""
         return [size for size in self.slots if not isinstance(size, tuple)]
+
+    def faults(self) -> View:
+        self.slots.append(())
+        return View.dense(int32, (FAULT_WORDS,), self._first_slot + len(self.slots) - 1)
 
     def constant(self, base: Base, dtype: DType) -> View:
         self.slots.append((base, dtype))

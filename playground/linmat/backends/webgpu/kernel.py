@@ -19,7 +19,6 @@ _ALIGNMENT = 256
 _VECTOR_BYTES = 16
 # Both axes of a grid together hold this many workgroups, and a shader counts in 32 bits.
 _MAX_COUNT = 65535**2
-_LARGEST_SINGLE = float.fromhex("0x1.fffffep127")
 # From here on, a double rounds to an infinite float32.
 _SINGLE_OVERFLOW = float.fromhex("0x1.ffffffp127")
 
@@ -53,12 +52,8 @@ def is_written(name: str) -> bool:
 def _word(value: float) -> tuple[str, float]:
     """A parameter as `struct` packs it. A negative integer is the same bits as itself modulo 2³²."""
     if symbols.is_float(value):
-        return "f", value if -_LARGEST_SINGLE <= value <= _LARGEST_SINGLE else symbols.apply(_overflowed, value)
+        return "f", value * math.inf if abs(value) >= _SINGLE_OVERFLOW else value
     return "I", value if 0 <= value < 1 << 32 else value % (1 << 32)
-
-
-def _overflowed(value: float) -> float:
-    return value * math.inf if abs(value) >= _SINGLE_OVERFLOW else value
 
 
 class Operand(NamedTuple):
@@ -70,6 +65,7 @@ class Operand(NamedTuple):
     vector: bool
     wide: bool
     f16: bool
+    atomic: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +89,8 @@ class Kernel:
     """Those that it may use."""
     streamed: int = 0
     """The bytes that it reads, where broadcasting can make that more than its bindings hold."""
+    atomic: Collection[str] = ()
+    """The views that it updates with atomics of its own."""
     part: range | None = None
     """The workgroups of this dispatch, if it is one of several."""
 
@@ -147,7 +145,9 @@ class Kernel:
         for binding, (name, view) in enumerate(self.views.items(), start=1):
             written, vector = is_written(name), name in self.vectors
             f16 = F16 in self.offered and view.dtype is float16 and written and not vector
-            operands[name] = Operand(binding, view.dtype.name, written, vector, name in self.wide, f16)
+            operands[name] = Operand(
+                binding, view.dtype.name, written, vector, name in self.wide, f16, name in self.atomic
+            )
         needs = {*self.needs, *(F16 for operand in operands.values() if operand.f16)}
         uniforms = self.uniforms(0, [0] * len(self.views))
         return {

@@ -13,12 +13,26 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    Reduce,
     Reorder,
+    RowFormula,
     RowOp,
+    Scan,
     Scratch,
     Spec,
+    TopK,
 )
-from . import lower_base, lower_elementwise, lower_fwht, lower_gemm, lower_quantized, lower_rows
+from . import (
+    lower_base,
+    lower_elementwise,
+    lower_fwht,
+    lower_gather,
+    lower_gemm,
+    lower_quantized,
+    lower_reductions,
+    lower_row_formula,
+    lower_rows,
+)
 from .kernel import Kernel
 from .target import Target
 
@@ -43,7 +57,15 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
             return lower_elementwise.reorder(spec, target)
         case RowOp():
             return lower_rows.rows(spec, target, scratch)
+        case Reduce():
+            return lower_reductions.reduce(spec, target, scratch)
+        case Scan():
+            return lower_reductions.scan(spec, target, scratch)
+        case TopK():
+            return lower_reductions.top_k(spec, target, scratch)
         case Gather():
-            return lower_elementwise.gather(spec, target)
+            return lower_gather.gather(spec, target)
+        case RowFormula():
+            return lower_row_formula.formula(spec, target, scratch)
         case Elementwise():
             return lower_elementwise.elementwise(spec, target, scratch)
