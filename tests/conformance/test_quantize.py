@@ -97,6 +97,13 @@ def test_error_feedback_uses_correlations_that_no_balance_can(rng, group_size):
     assert bold < usual < 0.5 * plain
 
 
+def test_channels_that_are_sorted_by_size_get_a_wider_rotation(rng):
+    weight, x = rng.standard_normal((32, 384)), rng.standard_normal((600, 384)) * np.geomspace(0.1, 10, 384)
+    chosen, blocks = (on_cpu(weight, calibration=x[:500], rotate=rotate) for rotate in (None, 64))
+    assert error(chosen, weight, x[500:]) < 0.6 * error(blocks, weight, x[500:])
+    assert "rotate=64" in repr(on_cpu(weight, calibration=rng.permutation(x, axis=1)))
+
+
 def test_how_the_samples_are_given_does_not_matter(rng):
     weight, x = rng.standard_normal((8, 64)), inputs(rng, 600, 64)
 

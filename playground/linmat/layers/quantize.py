@@ -58,7 +58,7 @@ class Settings(NamedTuple):
         op = checks.describe(shape, format, self.activation_bits, block, activation)
         # Rounded activations need the rotation whatever the weights are.
         may_stay_plain = not self.rotate and self.activation_bits is None
-        return Plan(self.bits, self.group_size, op.block, self.seed, may_stay_plain)
+        return Plan(self.bits, self.group_size, op.block, self.seed, may_stay_plain, may_widen=self.rotate is None)
 
 
 def quantize(

@@ -41,6 +41,8 @@ class Plan(NamedTuple):
     seed: int
     may_stay_plain: bool
     """Whether the weights may be rounded as they are, to an even grid, if that measures better."""
+    may_widen: bool
+    """Whether the rotation may take the full width in place of blocks."""
 
 
 class Basis(NamedTuple):
@@ -74,7 +76,10 @@ def default_block(width: int) -> int | None:
 def basis_for(weights: Sequence[NDArray], matrix: NDArray | None, plan: Plan, device: Device) -> Basis:
     """The basis in which these weights lose least. `matrix` is the regularised Hessian, which may be overwritten."""
     width = weights[0].shape[1]
-    gains = hessian.gains(hessian.column_variances(weights), matrix)
+    columns = hessian.column_variances(weights)
+    gains = hessian.gains(columns, matrix)
+    if plan.may_widen and matrix is not None and _blocks_differ(columns, matrix.diagonal(), gains, plan.block):
+        plan = plan._replace(block=width)
     signs = np.array(1 - 2 * np.random.default_rng(plan.seed).integers(0, 2, width), np.float32)
     rotated = Basis(gains, plan.block, None if plan.block is None else signs, gaussian_grid)
     if not plan.may_stay_plain:
@@ -89,6 +94,20 @@ def basis_for(weights: Sequence[NDArray], matrix: NDArray | None, plan: Plan, de
     choices = [plain, *(_factored(basis, matrix.copy(), device) for basis in (plain, rotated))]
     held = asarray(matrix, "float32", device)
     return min(choices, key=lambda basis: _cost(sample, basis, plan, held))
+
+
+def _blocks_differ(columns: NDArray, variances: NDArray, gains: NDArray, block: int | None) -> bool:
+    """Whether a rotation of the full width exists and should save a third, as when the channels are sorted by size.
+
+    A balance shifts errors only among channels that are rotated together. Medians pass over lone outliers, which error
+    feedback deals with.
+    """
+    if block is None or not bases.base_order(len(gains)):
+        return False
+    squares = np.square(gains.astype(np.float64))
+    weights = np.median((columns / squares).reshape(-1, block), axis=1)
+    inputs = np.median((variances * squares).reshape(-1, block), axis=1)
+    return bool(weights.mean() * inputs.mean() < 2 / 3 * (weights * inputs).mean())
 
 
 def _factored(basis: Basis, matrix: NDArray | None, device: Device) -> Basis:
