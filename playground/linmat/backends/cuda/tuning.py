@@ -99,7 +99,54 @@ class Packed(NamedTuple):
         return "gemm_quantized"
 
 
-Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | str
+class PackedTile(NamedTuple):
+    """A variant of gemm_quantized_tensor.cu, which explains the fields."""
+
+    width: int
+    height: int
+    across: int
+    down: int
+    deep: int
+    span: int
+    stages: int
+    blocks: int = 1
+    """With 1, a block keeps its multiprocessor to itself. The next kernel starts early, and would otherwise put two of
+    its blocks on each idle one."""
+    warpgroups: bool = False
+    pairs: bool = False
+    """Whether a table of 4-bit levels goes to shared memory, as fragments.cuh describes."""
+    splits: int = 1
+    resident: bool = True
+    """Whether the kernel itself scales, rotates and splits an input that is small enough."""
+
+    @property
+    def name(self) -> str:
+        return "gemm_quantized_tensor"
+
+    @property
+    def cols(self) -> int:
+        return 16 * self.width * self.across
+
+    @property
+    def lines(self) -> int:
+        return 8 * self.height * self.down
+
+    @property
+    def depth(self) -> int:
+        return self.span * self.deep
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.across * self.down * self.deep
+
+
+class Slabs(NamedTuple):
+    """A packed weight is decoded for cuBLASLt, at most `nbytes` at a time."""
+
+    nbytes: int = 96 << 20
+
+
+Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | PackedTile | Slabs | str
 """Kernels with nothing to tune go by name: "gemm_small", "cublaslt" and "fwht_strided"."""
 
 
@@ -183,3 +230,7 @@ def packed(rows: int, format: BlockFormat, pieces: int) -> Packed:
     """A lone row takes two units at a time where their words and numbers fit in the registers."""
     light = format.bits <= 4 and format.shift is None and pieces == 1
     return Packed(1, 4, 4, 2 if light else 1, 5) if rows == 1 else Packed(4, 4, 4, 1, 3)
+
+
+SLAB_ROWS = 257
+"""From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every tile."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .variants import Direct, Matrices, Matvec, Radix, Small, Tile, Variant
+from .variants import Direct, Matrices, Matvec, Packed, Radix, Small, Tile, Variant
 
 # Shader compilers for CPUs take seconds over a fully unrolled tile, and Apple's GPUs are reported to run it slower.
 _LOOPED_128 = Tile(128, 128, 8, 8, 8, unroll=False)
@@ -47,8 +47,13 @@ class Tuning(NamedTuple):
     """Elements that stay in the cache from one pass of a transform to the next."""
     row_runs: int = 4
     """The most runs of four that a thread of rows.wgsl holds in registers."""
-    quantized_threads: int = 128
-    quantized_unroll: int = 2
+    packed_one_row: Packed = Packed(1, 32, unroll=2)
+    packed_few_rows: Packed = Packed(4, 32)
+    packed_many_rows: Packed = Packed(4, 32)
+    """For a quantised weight and 1, up to 4, and more rows."""
+    large_integers: Tile = _LOOPED_64
+    medium_integers: Tile = _LOOPED_64
+    """For gemm_integer.wgsl, whose depth is always a unit."""
     packed_queries: bool = False
     """Whether attention may use its largest tiles, which need many registers."""
     submit_work: int = 1 << 34
@@ -82,6 +87,9 @@ FAMILIES = {
         row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
+        packed_many_rows=Packed(8, 16),
+        large_integers=Tile(128, 128, 16, 8, 8),
+        medium_integers=Tile(64, 64, 16, 8, 4),
         radix=Radix(11, 3, 11),
         base_order=52,
         table_shapes=((128, 44), (256, 32)),
