@@ -35,7 +35,7 @@ MARKER_SHAPE = (1,)
 
 
 class _Arguments(NamedTuple):
-    """What the operator takes after its input. Programs that the first release exported leave out the last three."""
+    """What the operator takes after its input. Programs that the first release exported leave out the last four."""
 
     codes: Tensor
     scales: Tensor
@@ -49,12 +49,15 @@ class _Arguments(NamedTuple):
     high_codes: Tensor | None = None
     levels: list[int] | None = None
     shift: str | None = None
+    fits_float16: bool = False
 
     def op(self) -> QuantizedAffine:
         dtype = float16 if self.scales.dtype == torch.float16 else float32
         format = BlockFormat(self.bits, self.group_size, dtype, tuple(self.levels) if self.levels else None, self.shift)
         shape = self.codes.shape[0], self.in_features
-        return QuantizedAffine("quantized_linear", shape, format, self.activation_bits, self.block, None)
+        return QuantizedAffine(
+            "quantized_linear", shape, format, self.activation_bits, self.block, None, self.fits_float16
+        )
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of the operation's operands."""
@@ -98,6 +101,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         self.block, format = layer._op.block, layer._op.format
         self._levels, self._group_shift = list(format.levels) if format.levels else None, format.shift
         self._form = None
+        self._fits_float16 = layer._op.fits_float16
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
@@ -121,7 +125,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         """The first release had no tables, zero points or second plane."""
-        super().__setstate__({"_levels": None, "_group_shift": None, **pickled})
+        super().__setstate__({"_levels": None, "_group_shift": None, "_fits_float16": False, **pickled})
         if "high_codes" not in self._buffers:
             self.register_buffer("high_codes", None, persistent=False)
 
@@ -139,6 +143,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             self.high_codes,
             self._levels,
             self._group_shift,
+            self._fits_float16,
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -353,7 +358,7 @@ _operator = operators.define(
     "quantized_linear",
     "(Tensor x, Tensor codes, Tensor scales, Tensor? bias, Tensor? signs, int in_features, int bits, "
     "int? group_size, int? activation_bits, int? block, Tensor? high_codes=None, int[]? levels=None, "
-    "str? shift=None) -> Tensor",
+    "str? shift=None, bool fits_float16=False) -> Tensor",
     _run,
     _empty,
     recordable=True,

@@ -11,7 +11,7 @@ from ...core.dtypes import DType, NDArray, accumulator, decode, encode
 from ...core.errors import IndexingError
 from ...core.scalars import scalar
 from ...core.view import broadcast_shapes
-from ...plan import attention, exact, hadamard, products, rotary
+from ...plan import attention, exact, hadamard, products, quantized, rotary
 from ...plan.row_formulas import in_passes
 from ...plan.rows import views_of
 from ...plan.specs import (
@@ -23,6 +23,7 @@ from ...plan.specs import (
     Hadamard,
     Quantize,
     QuantizedGemm,
+    QuantizedLayer,
     Reduce,
     Require,
     Rope,
@@ -71,6 +72,8 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             return [numpy_launch(name, _row_op, spec, accumulator(*(view.dtype for view in views_of(spec).values())))]
         case Gather():
             return [numpy_launch(name, _gather, spec)]
+        case QuantizedLayer():
+            return [launch for part in quantized.unfused(spec, scratch) for launch in in_numpy(part, scratch)]
         case Quantize():
             return [numpy_launch(name, quantized_numpy.quantize, spec)]
         case Dequantize():
