@@ -62,7 +62,8 @@ def setting(**changes):
         ("config.json", lambda data: b"[" * 5000, "more brackets"),
         ("config.json", setting(model_type="gpt2"), "this is BERT"),
         ("config.json", setting(hidden_size=None), "no number for hidden_size"),
-        ("vocab.txt", lambda data: b"\xff\xfe", "not a BERT vocabulary"),
+        ("vocab.txt", lambda data: b"\xff\xfe", "not UTF-8"),
+        ("vocab.txt", lambda data: b"words", "not a BERT vocabulary"),
         ("vocab.txt", lambda data: data[:-20], "lines, but config.json needs"),
     ],
 )
