@@ -8,6 +8,7 @@ template (`plan/templates.py`). From then on such calls plan nothing: the templa
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,16 +58,25 @@ plans: dict[Key, FlatPlan] = {}
 # The keys in `plans`, oldest first. What a template gave is cheap to make again, and must not crowd out the rest.
 _planned: deque[Key] = deque()
 _instantiated: deque[Key] = deque()
-# Keeping such a plan costs half as much as making it. So few are kept, and a call that keeps coming soon has its turn.
-_turn_to_keep = itertools.cycle([False] * 60 + [True])
+# Keeping such a plan costs half as much as making it, and most never come again. So one call in 31 is sampled, and
+# only a key that is sampled twice is kept.
+_turn_to_sample = itertools.cycle([False] * 30 + [True])
+_sampled_hashes = array("q", [0]) * _MAX_PLANS
 
 
 def plan_for(key: Key) -> FlatPlan:
     for family in _families.get(key[0].name, ()):
         plan: FlatPlan | None = family.plan(key)
         if plan:
-            return _keep(key, plan, _instantiated) if next(_turn_to_keep) else plan
+            return _keep(key, plan, _instantiated) if next(_turn_to_sample) and _came_before(key) else plan
     return _keep(key, _without_template(key), _planned)
+
+
+def _came_before(key: Key) -> bool:
+    fingerprint = hash(key)
+    place = fingerprint % len(_sampled_hashes)
+    earlier, _sampled_hashes[place] = _sampled_hashes[place], fingerprint
+    return earlier == fingerprint
 
 
 def _keep(key: Key, plan: FlatPlan, order: deque[Key]) -> FlatPlan:
