@@ -104,6 +104,7 @@ REFUSED = [
     (lm.ShapeError, r"c has shape \(3,\)", lm.gemm, (X, W, ones(3)), {}),
     (lm.ShapeError, "length 18.*block=2", lm.fwht, (ones(2, 18),), {}),
     (lm.ShapeError, "block=8 does not divide", lm.fwht, (X,), {"block": 8}),
+    (lm.ShapeError, "block=24 is the largest .* 12, 8, 4, 2[.]", lm.fwht, (np.ones(24),), {"block": 10}),
     (lm.ShapeError, "axis 2", lm.fwht, (X, 2), {}),
     (lm.ShapeError, r"signs has shape \(2,\)", lm.ifwht, (X,), {"signs": [1, -1]}),
     (lm.ArgumentError, "element 2 is 0", lm.fwht, (X,), {"signs": [1, -1, 0, 1]}),

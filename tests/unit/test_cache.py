@@ -1,15 +1,19 @@
 """The cache folder may be shared, damaged or impossible to write."""
 
+import asyncio
 import errno
 import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import platformdirs.windows
 import pytest
 
 from linmat.core import cache
+from linmat.core.files import replacing
+from linmat.models import downloads
 
 from .children import command
 
@@ -91,3 +95,27 @@ def test_two_processes_fill_and_trim_one_cache_of_kernels(tmp_path):
     names = os.listdir(tmp_path / "cuda")
     assert 0 < len(names) <= 10
     assert not any(name.endswith(".partial") for name in names)
+
+
+def test_downloads_go_to_the_chosen_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LINMAT_CACHE_DIR", str(tmp_path))
+    kept = tmp_path / "some/model/config.json"
+    kept.parent.mkdir(parents=True)
+    kept.write_text("{}")
+    assert asyncio.run(downloads.download("some/model", "config.json")) == kept
+
+
+@pytest.mark.parametrize("refusal", [None, OSError(errno.ENOTSUP, "not on this file system")])
+def test_a_mac_flushes_the_drive_itself_where_it_can(tmp_path, monkeypatch, refusal):
+    fcntl = pytest.importorskip("fcntl")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    with (
+        mock.patch.object(fcntl, "fcntl", side_effect=refusal) as full,
+        mock.patch("os.fsync") as plain,
+        replacing(tmp_path / "layer", durable=True) as file,
+    ):
+        file.write(b"whole")
+    assert full.call_args.args[1] == 51
+    assert plain.called == (refusal is not None)
+    assert (tmp_path / "layer").read_bytes() == b"whole"

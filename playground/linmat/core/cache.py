@@ -1,4 +1,4 @@
-"""The folder for what can be made again: compiled kernels and tuning results. Losing it only costs time."""
+"""The folder for what can be made again: kernels, tuning results and downloads. Losing it only costs time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ def folder() -> Path:
     """`LINMAT_CACHE_DIR`, or `linmat` in the user's cache folder. It need not exist yet."""
     if chosen := os.environ.get("LINMAT_CACHE_DIR"):
         return Path(chosen)
-    import platformdirs.unix  # Slow to import, and a browser has neither it nor this folder.
+    if sys.platform == "emscripten":
+        # A browser has no platformdirs. Its home folder is in memory, so nothing lands on the notebook drive.
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "linmat")
+    import platformdirs.unix  # Slow to import.
 
     # Macs keep theirs in ~/.cache too. In ~/Library/Caches, platformdirs would not find the tuning results.
     layout = platformdirs.PlatformDirs if sys.platform == "win32" else platformdirs.unix.Unix

@@ -86,6 +86,13 @@ def _clear_abandoned(folder: Path) -> None:
 
 def _reach_the_disk(file: BinaryIO) -> None:
     file.flush()
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There fsync stops at the drive's cache. Some file systems have only that.
+        with suppress(OSError):
+            fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
+            return
     try:
         os.fsync(file.fileno())
     except OSError as error:

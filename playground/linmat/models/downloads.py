@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
+from ..core.cache import folder as cache_folder
 from ..core.errors import DownloadError
 from ..core.progress import bar
 
@@ -33,8 +34,7 @@ def address(repository: str, name: str) -> str:
 
 
 def _path(repository: str, name: str) -> Path:
-    # In a browser the home folder is in memory, so nothing lands on the notebook drive.
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "linmat", repository, name)
+    return cache_folder() / repository / name
 
 
 async def download(repository: str, name: str, *, progress: bool = True) -> Path:
@@ -154,7 +154,11 @@ async def _fetch_in_browser(url: str, start: int, total: int | None, patience: f
     if start:
         headers.set("Range", f"bytes={start}-")
     try:
-        response = await asyncio.wait_for(js.fetch(url, signal=controller.signal, headers=headers), patience)
+        # With the HTTP cache, a retry would wait behind a request that hangs. The Hub refuses some hosts' Referer.
+        request = js.fetch(
+            url, signal=controller.signal, headers=headers, cache="no-store", referrerPolicy="no-referrer"
+        )
+        response = await asyncio.wait_for(request, patience)
         if not response.ok:
             raise (MissingFileError if response.status == 404 else OSError)(f"HTTP error {response.status}")
         if start and (response.status != 206 or start + (_length(response) or 0) != total):

@@ -87,8 +87,7 @@ class Kept:
 
     def __init__(self, repository: str, file: str) -> None:
         self._url = downloads.address(repository, file)
-        folder = Path.home() / ".cache" / "linmat" if IN_BROWSER else cache.folder()
-        self._path = folder / "models" / f"{repository.replace('/', '--')}-{file}"
+        self._path = cache.folder() / "models" / f"{repository.replace('/', '--')}-{file}"
 
     async def find(self) -> Path | None:
         if IN_BROWSER:

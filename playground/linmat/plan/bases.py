@@ -82,10 +82,15 @@ def base_order(n: int) -> int | None:
     return None
 
 
+def blocks(n: int) -> list[int]:
+    """The divisors of n that have a Hadamard matrix, in rising order."""
+    odds = [odd for odd in range(1, MAX_ORDER, 2) if n % odd == 0]
+    return sorted(odd << twos for odd in odds for twos in range((n & -n).bit_length()) if base_order(odd << twos))
+
+
 def largest_block(n: int) -> int:
-    """The largest divisor of n that has a Hadamard matrix."""
-    twos = n & -n
-    return max(odd * twos for odd in range(1, MAX_ORDER, 2) if n % odd == 0 and base_order(odd * twos))
+    """The last of `blocks(n)`."""
+    return blocks(n)[-1]
 
 
 def _prime_power(q: int) -> tuple[int, int] | None:

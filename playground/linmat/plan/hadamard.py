@@ -68,12 +68,12 @@ class Transform(NamedTuple):
             return ", and no Hadamard matrix is empty"
         n = self.block or int(length)
         if length % n:
-            return f", which block={n} does not divide{_largest_block(length)}"
+            return f", which block={n} does not divide{_blocks_that_work(length)}"
         blocks = f" in blocks of {n}" if self.block else ""
         if self.base is not None and (n % self.base.order or not is_power_of_two(n // self.base.order)):
             return f"{blocks}, which is not a power of two times the base's order, {self.base.order}"
         if self.base is None and bases.base_order(n) is None:
-            return f"{blocks}, for which linmat has no Hadamard matrix{_largest_block(length)}"
+            return f"{blocks}, for which linmat has no Hadamard matrix{_blocks_that_work(length)}"
         if self.order != "natural" and (self.base is not None or not is_power_of_two(n)):
             return f'{blocks}, but order="{self.order}" is only for powers of two, with no base'
         return None if signs in (None, (length,)) else f"{blocks}, but signs has shape {signs}"
@@ -129,8 +129,10 @@ class Transform(NamedTuple):
         return 1 / n if self.divides else 1.0
 
 
-def _largest_block(length: int) -> str:
-    return f"; block={bases.largest_block(int(length))} is the largest that works"
+def _blocks_that_work(length: int) -> str:
+    *smaller, largest = bases.blocks(int(length))
+    others = f", and so do {', '.join(map(str, smaller[:0:-1]))}" if len(smaller) > 1 else ""
+    return f"; block={largest} is the largest that works{others}"
 
 
 def views_of(spec: Hadamard) -> dict[str, View]:

@@ -60,7 +60,11 @@ def _cards() -> Sequence[Adapter]:
         reason = str(error).splitlines()[0]
         raise DeviceError(f"NVRTC or cuBLAS could not be loaded ({reason}). To get them, {_INSTALL}.") from None
     if (newest := checked(driver.cuDriverGetVersion) // 1000) < major:
-        raise DeviceError(f"the driver runs CUDA {newest} and the packages are for {major}. Update it, or {_INSTALL}.")
+        # The newest libraries that are installed load first, so adding older ones would change nothing.
+        raise DeviceError(
+            f"the driver runs CUDA {newest} and the packages are for {major}. Update the driver, or run "
+            f"pip uninstall nvidia-cuda-nvrtc nvidia-cublas, and then {_INSTALL}."
+        )
 
     cards = []
     for ordinal in range(count):
