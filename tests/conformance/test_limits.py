@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu import backend, lower_quantized
+from linmat.backends.webgpu import backend, lower_quantized, tuning
 from linmat.backends.webgpu.kernel import Kernel
 
 from .checks import assert_exact, guarded, integers, placed, product, transform, walsh
@@ -144,6 +144,12 @@ def test_reordering_is_cut_by_rows_and_within_them(cramped, rng):
     row = integers(rng, 1 << 14)
     for order in ("dyadic", "sequency"):
         assert_exact(lm.fwht(row, order=order, device=cramped), lm.fwht(row, order=order, device="cpu"))
+
+
+def test_a_tile_is_never_longer_than_a_binding(cramped, rng):
+    x = integers(rng, 3, 1 << 14, high=1)
+    with retargeted(cramped, table=tuning.FAMILIES["nvidia"]):
+        assert_exact(lm.fwht(x, norm="backward", device=cramped), transform(x))
 
 
 def test_arithmetic_cut_along_every_axis(cramped, rng):

@@ -181,7 +181,7 @@ def test_fwht_table_edges(shader_gpu, rng, n, dtype):
     for rows in (1, 67):
         x = integers(rng, rows, n)
         with guarded(x.shape, dtype, shader_gpu, gap=4) as out:
-            with lm.profile() as p:
+            with retargeted(shader_gpu, table=tuning.PORTABLE), lm.profile() as p:
                 lm.fwht(placed(x, dtype, shader_gpu), norm="backward", out=out)
             assert [call.kernel for call in p.calls] == ["fwht_table"]
             assert_exact(out, product(x, lm.hadamard(n).T))

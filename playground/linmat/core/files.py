@@ -51,13 +51,15 @@ def replacing(path: str | os.PathLike[str], *, durable: bool = False) -> Iterato
 
 def _lock(descriptor: int, wait: bool) -> bool:
     """Whether it got the file's lock, which the system releases when its holder dies. Not every system has them."""
-    try:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except (ImportError, OSError):
+    if sys.platform in ("emscripten", "win32"):
         return False
-    return sys.platform != "emscripten"
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        return False
+    return True
 
 
 def _claimed(partial: Path, claim: ExitStack) -> BinaryIO:

@@ -52,7 +52,8 @@ class Round(NamedTuple):
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     views = views_of(spec)
     bits = spec.out.shape[-1].bit_length() - 1
-    tile_bits = min(target.limits.workgroup_bytes.bit_length() - 1, target.tuning.fwht_bits)
+    longest = min(target.limits.workgroup_bytes, target.binding_bytes // 4)
+    tile_bits = min(longest.bit_length() - 1, target.tuning.fwht_bits)
     room = tile_bits - min(_column_bits(spec), _LEAST_COLUMN_BITS)
     if bits == room + 1 and _can_fold(spec, target):
         halves = map_views(spec, lambda view: view.split_last(1 << room))
