@@ -258,8 +258,8 @@ def replaced(lab, owner, name, wrapper):
 
 
 # A buffer with no usage is as invalid as one that found no memory, and WebGPU reports both in the same late way.
-REFUSING = """(create) => function ({ size, usage }) {
-    return create.call(this, { size, usage: size >= probe.refusedFrom ? 0 : usage });
+REFUSING = """(create) => function (asked) {
+    return create.call(this, asked.size >= probe.refusedFrom ? { size: asked.size, usage: 0 } : asked);
 }"""
 
 
