@@ -238,7 +238,7 @@ EXPORT int KERNEL(normalize)(const Normalization *plan, Buffers buffers) {
     isize lines = !is_direct(&plan->weight, n) + !is_direct(&plan->bias, n);
     if (!is_direct(&plan->x, n) || !is_direct(&plan->out, n)) lines += job.tile_rows;
     // A broadcast row can be longer than any memory.
-    if ((double)lines * pitch * sizeof(real) > PTRDIFF_MAX / 2) return OUT_OF_MEMORY;
+    if ((double)lines * pitch * sizeof(real) > (double)(PTRDIFF_MAX / 2)) return OUT_OF_MEMORY;
     isize threads = threads_for((double)plan->batch.count * plan->rows * (n + 32) / 2);
     isize count = plan->batch.count * ceil_div(plan->rows, job.tile_rows);
     return run_tasks(normalize_task, &job, count, threads, lines * pitch * sizeof(real));

@@ -92,10 +92,15 @@ def test_an_awaited_read_reports_it_too(gpu):
         from pyodide.ffi import run_sync
     else:
         run_sync = asyncio.run
-    for wait in (lambda y: y.numpy_async(), lambda _: lm.synchronize_async(gpu)):
-        y = lm.zeros(3, device=gpu)[computed([3], gpu)]
-        with pytest.raises(IndexError, match="index 3 is out of range for an axis of length 3"):
-            run_sync(wait(y))
+
+    # A notebook's kernel shows any error that leaves `run_sync`, even one that is then caught.
+    async def read():
+        for wait in (lambda y: y.numpy_async(), lambda _: lm.synchronize_async(gpu)):
+            y = lm.zeros(3, device=gpu)[computed([3], gpu)]
+            with pytest.raises(IndexError, match="index 3 is out of range for an axis of length 3"):
+                await wait(y)
+
+    run_sync(read())
 
 
 @pytest.mark.parametrize("argument", [False, True])

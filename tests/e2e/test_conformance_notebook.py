@@ -6,8 +6,10 @@ NOTEBOOK = "07-check-this-device.ipynb"
 TARGETS = ["cpu", "webgpu", "webgpu-default-limits"]
 
 # Nearly all the time goes to compiling shaders, which Chromium does not share between devices. On the software adapter
-# these files would compile the same ones for both WebGPU targets, so they take only the stricter.
-SAME_SHADERS = "test_any_width.py or test_arrays.py or test_hadamard.py or test_rows.py or test_take.py"
+# these files would compile nearly the same ones for both WebGPU targets, so they take only the stricter.
+FILES = """any_width arranging arrays embedding exact_transforms fuse gguf_devices hadamard indices moving operators
+programs quantize rope rows scalars scans_and_top_k take"""
+SAME_SHADERS = " or ".join(f"test_{name}.py" for name in FILES.split())
 SELECTION = f"not (({SAME_SHADERS}) and [webgpu and not default-limits)"
 
 

@@ -35,7 +35,7 @@ if sys.platform == "darwin":
 from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
-NEED_SM_80 = {"fwht_tensor.cu", "gemm_quantized_tensor.cu", "quantized_input.cu"}
+NEED_SM_80 = {"attention_tensor.cu", "fwht_tensor.cu", "gemm_quantized_tensor.cu", "quantized_input.cu"}
 NARROW = (float32, float16, bfloat16)
 # (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
 _NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
