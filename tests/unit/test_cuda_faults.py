@@ -196,6 +196,8 @@ def test_a_forked_child_gets_an_error_though_another_thread_had_the_card(mock):
 
 
 def test_a_quantised_row_past_32_bit_indexing_is_refused(mock, monkeypatch):
+    # The tiles' limit is the lower one, and they leave longer rows to the other kernels.
+    monkeypatch.setattr("linmat.backends.cuda.lower_layer._LONGEST_ROW", 64)
     monkeypatch.setattr("linmat.backends.cuda.lower_quantized._LONGEST_ROW", 100)
     for bits in (None, 8):
         layer = lm.QuantizedLinear.from_weights(np.ones((1, 128)), activation_bits=bits, device=mock.device)

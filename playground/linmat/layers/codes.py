@@ -48,7 +48,7 @@ class Contents(NamedTuple):
         format, gains = self.op.format, np.abs([1.0] if self.factors is None else self.factors)
         top = max(map(abs, format.levels)) if format.levels else format.middle
         least, most = np.inf, 0.0
-        for part in packing.row_chunks(*self.packed.scales.shape):
+        for part in packing.row_chunks(*self.packed.codes.shape):
             numbers = np.abs(self.packed.scales[part].astype(np.float32))
             scales, shifts = numbers[:, :: format.numbers_per_group], numbers[:, 1::2]
             scale, shift = float(scales.max()), float(shifts.max()) if format.shift else 0.0
