@@ -109,6 +109,17 @@ def test_a_weight_can_be_copied_into_a_float_layer():
     assert layer.weight.device == layer.weight.T.device == other.weight.device
 
 
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_parameter_made_of_a_weight_is_an_ordinary_copy(name, trains):
+    layer = lt.quantize(nn.Linear(64, 4).bfloat16())
+    before, made = getattr(layer, name).clone(), nn.Parameter(getattr(layer, name), requires_grad=trains)
+    assert (type(made), made.requires_grad, made.equal(before)) == (nn.Parameter, trains, True)
+    made.data.zero_()
+    assert not made.any()
+    assert getattr(layer, name).equal(before)
+
+
 def test_resizing_says_what_to_do_and_changes_nothing():
     model = lt.quantize(tiny("llama"))
     with pytest.raises(lm.ArgumentError, match="Resize before"):

@@ -43,6 +43,7 @@ class ReadOnly(Tensor):  # type: ignore[misc]
     _product: Callable[[Tensor], Tensor] | None
     _is_transposed: bool
     _like: Tensor
+    _wants_gradient = False
 
     @staticmethod
     def of(
@@ -68,6 +69,18 @@ class ReadOnly(Tensor):  # type: ignore[misc]
         return ReadOnly.of(
             lambda: self._values().T, self.shape[::-1], self._like, self._product, not self._is_transposed
         )
+
+    def requires_grad_(self, requires_grad: bool = True) -> ReadOnly:
+        """Only a parameter that is made of this gets a gradient."""
+        self._wants_gradient = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `nn.Parameter(this)` takes `this.detach()`, insists on its type, and then only marks it. It must be a copy.
+        if name == "_is_param":
+            torch.utils.swap_tensors(self, torch.nn.Parameter(self._decoded().clone(), self._wants_gradient))
+        else:
+            super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self._decoded().clone()
