@@ -15,7 +15,7 @@ from .array import Array
 from .copying import copy
 from .device import Device
 from .extents import Extents, first_overlap
-from .storage import Storage, extent_of, require_alive
+from .storage import Extent, Storage, extent_of, require_alive
 
 # A replay that was recorded into others shares its buffers with them, so those of a device take turns.
 _locks: dict[Device, threading.RLock] = {}
@@ -83,6 +83,8 @@ class Replay:
         self._writes = [self._written.overlaps(x._storage.extent) for x in self._inputs]
         used = {id(buffer): buffer for _, buffers in record.steps for buffer in buffers if buffer is not None}
         self._used = Extents(map(extent_of, used.values()))
+        # The arguments' memory when it last passed `_check_sharing`. A loop gives the same each time.
+        self._cleared: list[tuple[Extent, bool]] = []
         self._launch = self._backend.capture(record.steps) if record.steps else None
         self._renewed = self._results_to_renew()
         copies = len(self._inputs) + sum(self._writes) + len(self._renewed)
@@ -198,13 +200,16 @@ class Replay:
 
     def _check_sharing(self, arrays: Sequence[Array]) -> None:
         """A replay may work on copies of its arguments, so a write must not be meant to show through another name."""
-        extents = [x._storage.extent for x in arrays]
-        clash = first_overlap(extents, self._writes)
-        for i, (x, extent, writes) in enumerate(zip(arrays, extents, self._writes, strict=True)):
-            if writes and x._storage.readonly:
+        memory = [(x._storage.extent, x._storage.readonly) for x in arrays]
+        if memory == self._cleared:
+            return
+        clash = first_overlap([extent for extent, _ in memory], self._writes)
+        for i, ((extent, readonly), writes) in enumerate(zip(memory, self._writes, strict=True)):
+            if writes and readonly:
                 raise ArgumentError(f"the captured function writes argument {i}, which is read-only.")
             if i == clash or (self._used if writes else self._written).overlaps(extent):
                 raise ArgumentError(
                     f"argument {i} shares memory with another array of the captured function, and one of the two is "
                     "written. Pass a copy."
                 )
+        self._cleared = memory
