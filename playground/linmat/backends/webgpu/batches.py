@@ -11,7 +11,7 @@ from .driver import PARAMS_ALIGNMENT, PARAMS_BYTES, Driver
 
 T = TypeVar("T")
 
-_PADDING = [bytes(-used % PARAMS_ALIGNMENT) for used in range(PARAMS_ALIGNMENT)]
+_PADDING = [bytes(length) for length in range(PARAMS_ALIGNMENT)]
 
 
 class Parameters:
@@ -25,29 +25,31 @@ class Parameters:
         self._driver = driver
         self.offsets: dict[bytes, int] = {}
         """A new dictionary whenever the buffer starts over, so that its identity says whether offsets still hold."""
-        self._blocks = bytearray()
-        self._sent = 0
+        self._unsent: list[bytes] = []
+        self._sent = self._end = 0
 
     def has_room(self, nbytes: int) -> bool:
-        return len(self._blocks) + nbytes <= PARAMS_BYTES
+        return self._end + nbytes <= PARAMS_BYTES
 
     def add(self, block: bytes) -> int | None:
         """The block's offset, or None if the buffer is full."""
-        offset = len(self._blocks)
-        if offset + len(block) > PARAMS_BYTES:
+        offset, length = self._end, len(block)
+        end = offset + length + -length % PARAMS_ALIGNMENT
+        if end > PARAMS_BYTES:
             return None
-        self._blocks += block + _PADDING[len(block) % PARAMS_ALIGNMENT]
+        self._unsent += block, _PADDING[end - offset - length]
+        self._end = end
         self.offsets[block] = offset
         return offset
 
     def send(self) -> None:
-        if self._sent < len(self._blocks):
-            self._driver.write(self._driver.params, self._sent, np.frombuffer(self._blocks[self._sent :], np.uint8))
-            self._sent = len(self._blocks)
+        if self._unsent:
+            self._driver.write(self._driver.params, self._sent, np.frombuffer(b"".join(self._unsent), np.uint8))
+            self._unsent, self._sent = [], self._end
 
     def start_over(self) -> None:
         """Call it with no dispatch waiting. The queue keeps later writes behind the work that is submitted."""
-        self.offsets, self._blocks, self._sent = {}, bytearray(), 0
+        self.offsets, self._unsent, self._sent, self._end = {}, [], 0, 0
 
 
 def grouped(dispatches: Iterable[tuple[T, int, int]], budget: int) -> list[tuple[list[T], int]]:
