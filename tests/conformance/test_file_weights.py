@@ -106,6 +106,29 @@ def test_layers_outlive_their_device_and_their_file(webgpu, path, weight, x, dis
         assert not layer.weight.flags.writeable
 
 
+@posix
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_saved_codes_are_read_again_and_not_kept(webgpu, tmp_path, rng, x, bits):
+    codes = rng.integers(0, 1 << bits, (768, 512))
+    made = lm.QuantizedLinear.from_codes(codes, np.ones((768, 2)), bits=bits, zeros=np.ones((768, 2)), device="cpu")
+    made.save(tmp_path / "layer")
+    layer, kept = array_bytes_kept_by(lambda: lm.load(tmp_path / "layer", device=webgpu))
+    assert kept < made.nbytes / 8
+    os.remove(tmp_path / "layer")
+    lose(webgpu)
+    assert_exact(layer(x), x @ (codes - 1).T)
+    assert_exact(layer.state_dict()["codes"], made.state_dict()["codes"])
+
+
+def test_codes_that_were_edited_no_longer_stand_for_their_file(webgpu, tmp_path, weight):
+    lm.QuantizedLinear.from_weights(weight, device="cpu").save(tmp_path / "layer")
+    state = lm.load_safetensors(tmp_path / "layer")
+    state["codes"][5] = state["codes"][6]
+    layer = lm.QuantizedLinear.from_state_dict(state, device=webgpu)
+    lose(webgpu)
+    assert_exact(layer.state_dict()["codes"], state["codes"])
+
+
 def test_a_layer_is_saved_over_its_own_file(webgpu, path, weight, x):
     layer = lm.Linear.from_weights(loaded(path, webgpu))
     lm.save_safetensors(path, layer.state_dict())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import weakref
 import zlib
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -79,3 +80,19 @@ class Excerpt(NamedTuple):
             data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
             filled += len(piece)
         return data if zlib.crc32(data.data) == self.checksum else None
+
+
+# By the `id` of a NumPy array, which has no room for a note of its own.
+_origins: dict[int, tuple[weakref.ref[NDArray], Excerpt]] = {}
+
+
+def note_origin(values: NDArray, origin: Excerpt) -> None:
+    """For `origin_of`, for as long as `values` lives."""
+    _origins[id(values)] = weakref.ref(values, partial(_origins.pop, id(values))), origin
+
+
+def origin_of(values: NDArray) -> Excerpt | None:
+    """Where this very array was read from, unless it has been changed since."""
+    _, origin = _origins.get(id(values), (None, None))
+    unchanged = origin is not None and Excerpt.of(origin.file, origin.start, np.ascontiguousarray(values)) == origin
+    return origin if unchanged else None

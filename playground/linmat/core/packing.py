@@ -46,6 +46,13 @@ def row_chunks(rows: int, width: int) -> Iterator[slice]:
 
 def pack(format: BlockFormat, codes: NDArray, scales: NDArray, shifts: NDArray | None, into: Packed) -> None:
     """Fills `into` from [rows, width] codes that are in range, and their groups' numbers."""
+    pack_codes(format, codes, into)
+    into.scales[:, :: format.numbers_per_group] = scales
+    if shifts is not None:
+        into.scales[:, 1::2] = shifts
+
+
+def pack_codes(format: BlockFormat, codes: NDArray, into: Packed) -> None:
     fields = _fields(codes, format.bits, UNIT)
     if format.shift is not None:
         fields[:, : codes.shape[1]] ^= format.middle
@@ -53,9 +60,6 @@ def pack(format: BlockFormat, codes: NDArray, scales: NDArray, shifts: NDArray |
     into.codes[...] = _to_plane(quads, format.low_bits)
     if into.high_codes is not None:
         into.high_codes[...] = _to_plane(quads >> format.low_bits, format.high_bits)
-    into.scales[:, :: format.numbers_per_group] = scales
-    if shifts is not None:
-        into.scales[:, 1::2] = shifts
 
 
 def unpack(format: BlockFormat, packed: Packed, width: int) -> NDArray:

@@ -145,15 +145,20 @@ def _load(file: BinaryIO, data_start: int, name: str, entry: _Entry, place: Devi
     start = data_start + entry.begin
     file.seek(start)
     bits = _read_bits(file, name, entry)
-    if dtype is None:
+    if dtype is None and entry.code != "U8":
         return bits
     if is_float8:
-        return memory.loaded(float8.widened(entry.code, bits), dtype, home, None)
+        return memory.loaded(float8.widened(entry.code, bits), float16, home, None)
     # A vector may serve as `signs`, which are checked on the host at each call.
     is_weight = bits.ndim > 1 and bits.nbytes >= excerpts.WORTHWHILE_BYTES
     kept = excerpts.keep_open(file) if is_weight else None
     origin = None if kept is None else excerpts.Excerpt.of(kept, start, bits)
-    return memory.loaded(bits, dtype, home, origin)
+    if dtype is not None:
+        return memory.loaded(bits, dtype, home, origin)
+    # Bytes may be the codes of a saved layer.
+    if origin is not None:
+        excerpts.note_origin(bits, origin)
+    return bits
 
 
 def _read_bits(file: Any, name: str, entry: _Entry) -> NDArray:

@@ -214,7 +214,7 @@ class QuantizedLinear(Layer):
     def _restore(self, saved: Mapping[str, Any], device: DeviceLike) -> None:
         contents = quantized_state.restored(saved)
         self._settle(device, state.home_of(saved["scales"]), float32)
-        self._holding(contents)
+        self._holding(contents, quantized_state.reloader(saved, contents))
 
     def _repr_html_(self) -> str:
         return hooks.html("quantized", self)

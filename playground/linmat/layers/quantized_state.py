@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core import packing
+from ..core import excerpts, packing
 from ..core.dtypes import float32
 from ..core.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from ..core.packing import Packed
 from . import codes as checks
 from . import state
 from .codes import KIND, Contents
@@ -65,6 +66,24 @@ def restored(saved: Mapping[str, Any]) -> Contents:
         return _restored(saved, version)
     except (ArgumentError, DTypeError, ShapeError) as error:
         raise FormatError(f"the saved layer is damaged: {error}") from None
+
+
+def reloader(saved: Mapping[str, Any], contents: Contents) -> Callable[[], Packed | None] | None:
+    """The way back to the packed weight, if its codes came from a file. The scales are small, and are kept."""
+    origin = excerpts.origin_of(saved["codes"])
+    if origin is None:
+        return None
+    format, (rows, width), scales = contents.op.format, contents.op.weight_shape, contents.packed.scales
+
+    def reload() -> Packed | None:
+        if (data := origin.read()) is None:
+            return None
+        stream, packed = data.reshape(rows, -1), Packed.empty(format, rows, width)._replace(scales=scales)
+        for part in packing.row_chunks(rows, width):
+            packing.pack_codes(format, packing.from_stream(format, stream[part], width), packed.rows(part))
+        return packed
+
+    return reload
 
 
 def _restored(saved: Mapping[str, Any], version: int) -> Contents:
