@@ -171,7 +171,7 @@ CASES = {
     "fwht, in two parts": (partial(in_place, 19, 4096), {"forced": Radix(11, 3, 11)}),
     "fwht_base": (partial(in_place, 400, 192), {}),
     "fwht, in sequency order": (sequency, {}),
-    "fwht_table": (partial(in_place, 255, 208), {}),
+    "fwht_table": (partial(in_place, 255, 208), {"table": tuning.PORTABLE}),
     "elementwise": (add, {}),
     "transpose": (transpose, {}),
     "gather": (take, {}),
@@ -215,7 +215,7 @@ def plans_of(case, device, rng, **changes):
     with (
         mock.patch.object(device.backend, "plan", spy),
         matrices_on(device),
-        retargeted(device, grid_width=GRID_WIDTH, **forcing, **changes),
+        retargeted(device, grid_width=GRID_WIDTH, **forcing | changes),
     ):
         work(device, rng)
     return [kernels for kernels in plans if kernels]
