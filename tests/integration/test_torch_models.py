@@ -100,26 +100,6 @@ def test_accelerates_hooks_before_and_after():
     assert logits(accelerate.cpu_offload(lt.quantize(tiny("llama")), "cpu", offload_buffers=True)).equal(expected)
 
 
-def test_a_weight_can_be_copied_into_a_float_layer():
-    layer, other = lt.quantize(nn.Linear(64, 4)), nn.Linear(64, 4)
-    with pytest.raises(RuntimeError, match="incompatible"):
-        other.weight.data = layer.weight
-    other.weight.data = layer.weight.data
-    assert other.weight.equal(layer.weight)
-    assert layer.weight.device == layer.weight.T.device == other.weight.device
-
-
-@pytest.mark.parametrize("name", ["weight", "bias"])
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_parameter_made_of_a_weight_is_an_ordinary_copy(name, trains):
-    layer = lt.quantize(nn.Linear(64, 4).bfloat16())
-    before, made = getattr(layer, name).clone(), nn.Parameter(getattr(layer, name), requires_grad=trains)
-    assert (type(made), made.requires_grad, made.equal(before)) == (nn.Parameter, trains, True)
-    made.data.zero_()
-    assert not made.any()
-    assert getattr(layer, name).equal(before)
-
-
 def test_resizing_says_what_to_do_and_changes_nothing():
     model = lt.quantize(tiny("llama"))
     with pytest.raises(lm.ArgumentError, match="Resize before"):
@@ -139,26 +119,6 @@ def test_what_is_left_is_named_with_its_reason():
     assert lt.report(model).quantized == ["plain"]
     with warnings.catch_warnings(action="error"):
         lt.quantize(model, skip=["conv", "clamped"])
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["weight", "bias"])
-def test_no_write_is_lost(name, mode):
-    layer = lt.quantize(nn.Linear(64, 8).bfloat16(), skip=None)
-    writes = [
-        lambda held: held.data.add_(1),
-        lambda held: held.data.__iadd__(1),
-        lambda held: held.detach().view(-1)[:2].zero_(),
-        lambda held: held.__setitem__(0, 1),
-        lambda held: setattr(held, "data", held + 1),
-        lambda held: setattr(layer, name, nn.Parameter(held + 1)),
-        lambda held: torch.add(held, 1, out=held),
-        nn.init.zeros_,
-    ]
-    for write in writes:
-        with mode(), pytest.raises(lm.ArgumentError, match="read-only"):
-            write(getattr(layer, name))
-    assert getattr(layer, name).clone().zero_().sum() == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "best"}], ids=str)

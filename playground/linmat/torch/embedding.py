@@ -51,7 +51,7 @@ class QuantizedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> Tensor:
-        """The whole table, for modules that read it. It is read-only, and decoded at each use of its values."""
+        """The whole table, for modules that read it. It is read-only, and decoded when its values are first used."""
         return self.table.weight
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -172,7 +172,11 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> Tensor:
-        """The [out, in] weight that the codes stand for, read-only. It is decoded at each use of its values."""
+        """The [out, in] weight that the codes stand for, read-only. It is decoded when its values are first used."""
+        return self._weight(None)
+
+    def _weight(self, activation_bits: int | None) -> Tensor:
+        """Products with it round their input to `activation_bits`."""
         held, dtype = self._arguments(), self._like.dtype
         if torch.compiler.is_compiling():
             weight = _dequantized(held).to(dtype)
@@ -181,7 +185,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
                 lambda: _dequantized(held).to(dtype),
                 (self.out_features, self.in_features),
                 self._like,
-                lambda x: self._through_operator(x, held._replace(bias=None)),
+                lambda x: self._through_operator(x, held._replace(bias=None, activation_bits=activation_bits)),
             )
         return weight.T if self._is_transposed else weight
 

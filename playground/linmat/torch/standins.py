@@ -15,7 +15,8 @@ class Experts(nn.ModuleList):  # type: ignore[misc]
     """In the place of a stack of matrices. An index gives one expert's weight, whose products use its codes."""
 
     def __getitem__(self, index: Any) -> Tensor:
-        return super().__getitem__(int(index)).weight
+        layer = super().__getitem__(int(index))
+        return layer._weight(layer.activation_bits)
 
 
 def _plain(weight: Tensor, bias: Tensor | None, training: bool) -> nn.Linear:

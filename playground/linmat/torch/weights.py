@@ -6,11 +6,12 @@ Its values are a copy, so a write to it, or to any view of it, would be lost. Ev
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from ..core.errors import ArgumentError
@@ -26,6 +27,7 @@ _DESCRIBING = {
 _PLACING = {Tensor.get_device, *(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_cpu", "is_meta"))}
 _TRANSPOSING = {Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_CAN_TAKE_MEMORY = torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
 def refusal() -> ArgumentError:
@@ -36,13 +38,21 @@ def refusal() -> ArgumentError:
     )
 
 
-class ReadOnly(Tensor):  # type: ignore[misc]
+class _LikeParameter(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, other: object) -> bool:
+        """`torch.testing.assert_close` takes two tensors only if one is an instance of the other's type."""
+        return type(other) in (cls, torch.nn.Parameter)
+
+
+class ReadOnly(Tensor, metaclass=_LikeParameter):  # type: ignore[misc]
     """Stands for what `values` gives. `product` multiplies by a weight without decoding it, as `F.linear` would."""
 
     _values: Callable[[], Tensor]
     _product: Callable[[Tensor], Tensor] | None
     _is_transposed: bool
     _like: Tensor
+    _kept: tuple[Tensor, int] | None = None
+    """The values and their count of writes. They live as long as this does, since their address may be in use."""
     _wants_gradient = False
 
     @staticmethod
@@ -53,7 +63,7 @@ class ReadOnly(Tensor):  # type: ignore[misc]
         product: Callable[[Tensor], Tensor] | None = None,
         is_transposed: bool = False,
     ) -> ReadOnly:
-        # `other.data = this` takes the memory without asking. PyTorch refuses that of a tensor on the meta device.
+        # Code that goes around both hooks below must find no memory, and PyTorch tells it so on the meta device.
         backing = like if like.shape == shape else torch.empty(shape, dtype=like.dtype, device="meta")
         self: ReadOnly = Tensor._make_subclass(ReadOnly, backing)
         self._values, self._product, self._is_transposed = values, product, is_transposed
@@ -61,45 +71,58 @@ class ReadOnly(Tensor):  # type: ignore[misc]
         return self
 
     def _decoded(self) -> Tensor:
-        # A tensor that is made in inference mode does not count its writes.
-        with torch.inference_mode(False):
-            return self._values()
+        if self._kept is None or self._kept[0]._version != self._kept[1]:
+            # A tensor that is made in inference mode does not count its writes.
+            with torch.inference_mode(False):
+                values = self._values()
+            self._kept = values, values._version
+        return self._kept[0]
 
     def _transposed(self) -> ReadOnly:
         return ReadOnly.of(
-            lambda: self._values().T, self.shape[::-1], self._like, self._product, not self._is_transposed
+            lambda: self._decoded().T, self.shape[::-1], self._like, self._product, not self._is_transposed
         )
 
     def requires_grad_(self, requires_grad: bool = True) -> ReadOnly:
-        """Only a parameter that is made of this gets a gradient."""
-        self._wants_gradient = requires_grad
+        """The gradient goes to this copy, and trains no layer."""
+        if requires_grad or self._wants_gradient:
+            self._wants_gradient = requires_grad
+            self._decoded().requires_grad_(requires_grad)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `nn.Parameter(this)` takes `this.detach()`, insists on its type, and then only marks it. It must be a copy.
         if name == "_is_param":
-            torch.utils.swap_tensors(self, torch.nn.Parameter(self._decoded().clone(), self._wants_gradient))
+            copy = self._decoded().detach().clone()
+            torch.utils.swap_tensors(self, torch.nn.Parameter(copy, self._wants_gradient))
+        elif name == "requires_grad":
+            self.requires_grad_(value)
         else:
             super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self._decoded().clone()
+        return self._decoded().detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._decoded().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DESCRIBING:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
-        if args and type(args[0]) is ReadOnly:
+        if args and _is_read_only(args[0]):
+            if func == Tensor.data.__set__:
+                raise refusal()
+            if func == Tensor.data.__get__:
+                # Unlike `data`, it shares the count of writes.
+                func = Tensor.detach
+            if args[0]._wants_gradient:
+                return _on_values(func, args, kwargs or {})
+            if func in _DESCRIBING:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs or {})
             if func in _PLACING:
                 return func(args[0]._like)
             if func in _TRANSPOSING and args[0]._product is not None:
                 return args[0]._transposed()
-            if func == Tensor.data.__set__:
-                raise refusal()
         if not kwargs and (result := _without_decoding(func, args)) is not None:
             return result
         return _on_values(func, args, kwargs or {})
@@ -107,19 +130,42 @@ class ReadOnly(Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For the few functions that never ask `__torch_function__`, such as `torch.tensor`."""
-        if (kwargs or {}).get("device") == torch.device("meta"):
-            raise ArgumentError("this function cannot read a quantised weight as it is. Pass weight.clone().")
-        return _on_values(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if func is _CAN_TAKE_MEMORY:
+            return _can_take_memory(*args)
+        if kwargs.get("device") == torch.device("meta") and _is_read_only(args[0]):
+            kwargs = kwargs | {"device": args[0]._like.device}
+        return _on_values(func, args, kwargs)
+
+
+def _is_read_only(x: object) -> TypeGuard[ReadOnly]:
+    return type(x) is ReadOnly
+
+
+def _can_take_memory(taker: Tensor, giver: Tensor) -> bool:
+    """`taker.data = giver` calls no hook of the giver, but asks this first. That is the moment to give it memory."""
+    if _is_read_only(giver):
+        copy = giver._decoded().detach().clone()
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C.TensorBase.data.__set__(giver, copy)
+        giver = copy
+    return _is_read_only(taker) or bool(_CAN_TAKE_MEMORY.decompose(taker, giver))
+
+
+# Only tensors on the meta device come this way, and all but ours get PyTorch's own answer.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_CAN_TAKE_MEMORY, _can_take_memory, "AutogradMeta")
 
 
 def _without_decoding(func: Any, args: Any) -> Tensor | None:
     is_linear = func is torch.nn.functional.linear
     if not (is_linear or func in _PRODUCTS) or len(args) < 2:
         return None
-    x, weight, bias = (*args, None)[:3]
-    if type(weight) is not ReadOnly or type(x) is ReadOnly or weight._product is None:
+    x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+    if not _is_read_only(weight) or _is_read_only(x) or weight._product is None or weight._is_transposed == is_linear:
         return None
-    if weight._is_transposed == is_linear:
+    # The layer's operator has none of these derivatives.
+    if weight._wants_gradient or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
     result = weight._product(x)
     return result if bias is None else result + bias.to(result.dtype)
@@ -134,13 +180,17 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
         return values
 
     def guard(tensor: Tensor) -> Tensor:
-        if tensor.layout is torch.strided and any(torch._C._is_alias_of(tensor, each) for each, _ in decoded):
-            return ReadOnly.of(lambda: tensor, tensor.shape, tensor)
+        if (
+            tensor.layout is torch.strided
+            and not tensor.requires_grad
+            and any(torch._C._is_alias_of(tensor, each) for each, _ in decoded)
+        ):
+            return ReadOnly.of(tensor.detach, tensor.shape, tensor)
         return tensor
 
-    given, named = tree_map_only(ReadOnly, decode, (args, kwargs))
+    given, named = tree_map_only(_is_read_only, decode, (args, kwargs))
     result = func(*given, **named)
-    if any(values._version != version or values.requires_grad for values, version in decoded):
+    if any(values._version != version for values, version in decoded):
         raise refusal()
     if isinstance(result, np.ndarray) and not result.flags.owndata:
         result.flags.writeable = False
