@@ -173,6 +173,34 @@ def interrupted(function, at):
     return next(places) > at
 
 
+def test_a_signal_in_any_finaliser_or_callback_stops_the_call(gpu):
+    code = """
+    import signal
+    from tests.benchmarks.interrupts import work
+
+    def send(frame, event, _):
+        if event == "call" and frame.f_code.co_name in swallowing:
+            passed.append(frame.f_code)
+            if len(passed) == at + 1:
+                signal.raise_signal(signal.SIGINT)
+
+    swallowing = ("__del__", "remove", "_remove", "buffer_map_callback")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    step, arrived = work(gpu), 0
+    for at in range(60):
+        passed = []
+        try:
+            sys.setprofile(send)
+            while len(passed) <= at:
+                step()
+        except KeyboardInterrupt:
+            arrived += 1
+        sys.setprofile(None)
+    print(arrived)
+    """
+    assert output_of(START, code) == ["60"]
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", ["transfers", "pool", "profile", "capture"])
 def test_ctrl_c_neither_loses_nor_repeats_earlier_work(gpu, kind):

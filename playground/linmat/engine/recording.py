@@ -19,13 +19,33 @@ from .storage import Storage
 T = TypeVar("T")
 
 
+class _Living:
+    """A weak set. `WeakSet` drops its dead by a callback in Python, which would swallow a Ctrl-C that arrived in it."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[Storage]] = set()
+
+    def add(self, storage: Storage) -> None:
+        self._references.add(weakref.ref(storage, self._references.discard))
+
+    def update(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            self.add(storage)
+
+    def __contains__(self, storage: Storage) -> bool:
+        return weakref.ref(storage) in self._references
+
+    def __bool__(self) -> bool:
+        return bool(self._references)
+
+
 class Recording:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.steps: list[Step] = []
         self.written: set[Storage] = set()
         """What was given as `out`, apart from what the function made."""
-        self.made: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.made = _Living()
         """What the function allocated. It holds no values until a replay."""
         self.guards: list[Callable[[], object]] = []
         """Each is called before a replay, and raises if the replay would be wrong. False means that it cannot tell."""

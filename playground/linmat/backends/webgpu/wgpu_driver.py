@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +28,14 @@ from .driver import (
     Stamps,
     word_range,
 )
+from .interrupts import uninterrupted
 
 _USAGE = wgpu.BufferUsage
 _FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
 _MAX_BIND_GROUPS = 4096
 _MAX_KEPT_STAGING = 64 << 20
+# A read waits this long at a time, and Ctrl-C arrives in between.
+_WAIT_SECONDS = 0.05
 
 
 class _Dispatch(NamedTuple):
@@ -40,6 +44,14 @@ class _Dispatch(NamedTuple):
     layout: Any
     params_bytes: int
     windows: Sequence[tuple[int, int]]
+
+
+@dataclass
+class _Read:
+    """Its fields are cleared when it is done, so that wgpu's finalisers run where Ctrl-C cannot reach them."""
+
+    staging: Any
+    mapping: Any
 
 
 class WgpuDriver:
@@ -64,6 +76,9 @@ class WgpuDriver:
         self._serials = itertools.count()
         self._bind_groups: dict[tuple[int, tuple[Any, ...]], Any] = {}
         self._staging: list[Any] = []
+        self._blocking: list[_Read] = []
+        self._destroyed: Any = None
+        """Kept until the next is destroyed, so that its finaliser runs where Ctrl-C cannot reach it."""
         with self._errors("opening the device"):
             self.params = self._device.create_buffer(size=PARAMS_BYTES, usage=_USAGE.UNIFORM | _USAGE.COPY_DST)
 
@@ -96,22 +111,27 @@ class WgpuDriver:
     def can_block(self) -> bool:
         return True
 
+    @uninterrupted
     def create_buffer(self, nbytes: int) -> Any:
         usage = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST | _USAGE.QUERY_RESOLVE
         with self._errors(f"allocating {nbytes:,} bytes on the GPU"):
             return self._device.create_buffer(size=nbytes, usage=usage)
 
+    @uninterrupted
     def destroy_buffer(self, buffer: Any) -> None:
         with self._errors("freeing a buffer"):
             self._require_alive()
             # wgpu refuses a submit whose pending writes go to a destroyed buffer.
             self._queue.submit([])
             buffer.destroy()
+        self._destroyed = buffer
 
+    @uninterrupted
     def write(self, buffer: Any, offset: int, data: NDArray) -> None:
         with self._errors("an upload"):
             self._queue.write_buffer(buffer, offset, data)
 
+    @uninterrupted
     def create_pipeline(self, source: str, written: Sequence[bool]) -> Any:
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in written)]
         entries = [
@@ -159,6 +179,7 @@ class WgpuDriver:
             group = self._bind_groups[key] = self._device.create_bind_group(layout=dispatch.layout, entries=entries)
         return group
 
+    @uninterrupted
     def submit(self, batch: Batch, timestamps: Stamps | None) -> None:
         with self._errors("running queued work", drops_work=True):
             writes = None
@@ -188,7 +209,8 @@ class WgpuDriver:
             lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group._internal, 1, offsets)
             lib.wgpuComputePassEncoderDispatchWorkgroups(compute, width, height, 1)
 
-    def _start(self, buffer: Any, offset: int, nbytes: int) -> tuple[Any, Any]:
+    @uninterrupted
+    def _start(self, buffer: Any, offset: int, nbytes: int) -> _Read:
         start, size = word_range(offset, nbytes)
         staging = self._staging.pop() if self._staging else None
         if staging is None or staging.size < size:
@@ -200,9 +222,15 @@ class WgpuDriver:
             encoder.copy_buffer_to_buffer(buffer, start, staging, 0, size)
             self._queue.submit([encoder.finish()])
             # Plain READ would submit once more, to be sure of what has just been done.
-            return staging, staging.map_async("READ_NOSYNC", 0, size)
+            return _Read(staging, staging.map_async("READ_NOSYNC", 0, size))
 
-    def _finish(self, staging: Any, mapping: Any, offset: int, into: NDArray) -> None:
+    @uninterrupted
+    def _finish(self, read: _Read, offset: int, into: NDArray) -> bool:
+        """Whether the data has come."""
+        if not read.mapping._thread_event.wait(_WAIT_SECONDS):
+            return False
+        staging, mapping = read.staging, read.mapping
+        read.staging = read.mapping = None
         with self._errors("a read", drops_work=True):
             mapping.sync_wait()
             self._require_alive()
@@ -210,21 +238,35 @@ class WgpuDriver:
             staging.unmap()
         if staging.size <= _MAX_KEPT_STAGING and not self._staging:
             self._staging.append(staging)
+        return True
 
     def read(self, buffer: Any, offset: int, into: NDArray) -> None:
-        self._finish(*self._start(buffer, offset, into.size), offset, into)
+        self._start_blocking(buffer, offset, into.size)
+        while not self._finish(self._blocking[-1], offset, into):
+            pass
+
+    @uninterrupted
+    def _start_blocking(self, buffer: Any, offset: int, nbytes: int) -> None:
+        """First ends the reads that Ctrl-C left. Each is a reference cycle, whose finalisers could run anywhere."""
+        while self._blocking and ((left := self._blocking[0].mapping) is None or left._thread_event.is_set()):
+            del self._blocking[0]
+            if left is not None:
+                with suppress(RuntimeError):
+                    left.sync_wait()
+        self._blocking.append(self._start(buffer, offset, nbytes))
 
     def start_read(self, buffer: Any, offset: int, into: NDArray) -> Awaitable[None]:
-        staging, mapping = self._start(buffer, offset, into.size)
+        read = self._start(buffer, offset, into.size)
 
         async def finish() -> None:
             try:
                 with self._errors("a read", drops_work=True):
-                    await mapping
+                    await read.mapping
             finally:
                 # If the read was cancelled, its loop may be closed by the time that wgpu would call back into it.
-                mapping._call_soon_threadsafe = None
-            self._finish(staging, mapping, offset, into)
+                read.mapping._call_soon_threadsafe = None
+            while not self._finish(read, offset, into):
+                pass
 
         return finish()
 
