@@ -17,6 +17,8 @@ PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "linmat-requirements.sha256"
 OLDEST_MINOR = 11
 TORCH = "torch==2.13.0"
+# It requires PyTorch, so in requirements-dev.txt it would bring PyPI's build along.
+ACCELERATE = "accelerate>=1.10,<2"
 
 # For .venv's Python: the one that runs this file may be too old to have tomllib.
 _PRINT_BUILD_REQUIREMENTS = """
@@ -49,18 +51,25 @@ def update() -> None:
 
 
 def add_torch() -> None:
-    """Give .venv a CPU build of PyTorch. PyPI's build for Linux carries several GB of CUDA, so it must be asked for."""
-    find = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+    """Give .venv a CPU build of PyTorch, and accelerate.
+
+    PyPI's build for Linux carries several GB of CUDA, so it must be asked for.
+    """
     install = [str(PYTHON), "-m", "pip", "install", "-q"]
-    if not subprocess.run([str(PYTHON), "-c", find], check=False).returncode:
-        return
-    print("Looking for a CPU build of PyTorch", flush=True)
-    if not subprocess.run([*install, f"{TORCH}+cpu"], capture_output=True, check=False).returncode:
-        return
-    if os.environ.get("LINMAT_REQUIRE_TORCH"):
-        _run([*install, TORCH], "Installing PyPI's build of PyTorch")
-    else:
-        print("pip found none, so the tests of linmat.torch will be skipped. docs/torch.md says how to run them.")
+    if not _is_installed("torch"):
+        print("Looking for a CPU build of PyTorch", flush=True)
+        if subprocess.run([*install, f"{TORCH}+cpu"], capture_output=True, check=False).returncode:
+            if not os.environ.get("LINMAT_REQUIRE_TORCH"):
+                print("pip found none, so the tests of linmat.torch will be skipped. See docs/torch.md to run them.")
+                return
+            _run([*install, TORCH], "Installing PyPI's build of PyTorch")
+    if not _is_installed("accelerate"):
+        _run([*install, ACCELERATE], "Installing accelerate")
+
+
+def _is_installed(module: str) -> bool:
+    find = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+    return not subprocess.run([str(PYTHON), "-c", find], check=False).returncode
 
 
 def _find_python() -> tuple[str, str]:

@@ -9,7 +9,7 @@ import pytest
 
 import linmat as lm
 
-from .pytorch import torch
+from .pytorch import needed, torch
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:quantize. .* stay as floats")
@@ -93,7 +93,7 @@ def test_the_quantiser_registers_when_transformers_comes_second(monkeypatch):
 
 
 def test_accelerates_hooks_before_and_after():
-    accelerate = pytest.importorskip("accelerate")
+    accelerate = needed("accelerate")
     expected = logits(lt.quantize(tiny("llama")))
     assert logits(lt.quantize(accelerate.cpu_offload(tiny("llama"), "cpu"))).equal(expected)
     assert logits(accelerate.cpu_offload(lt.quantize(tiny("llama")), "cpu")).equal(expected)
