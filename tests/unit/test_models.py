@@ -84,6 +84,14 @@ def test_a_model_that_would_run_wrongly_is_refused_by_name(folder, changes, name
         load(folder)
 
 
+def test_a_tied_model_may_hold_its_table_as_the_head(tmp_path):
+    config, tensors = write_model(tmp_path, tie_word_embeddings=True)
+    renamed = {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in tensors.items()}
+    lm.save_safetensors(tmp_path / "model.safetensors", renamed)
+    model = load(tmp_path)
+    assert model.config.tied and relative_error(model.logits(PROMPT), reference_logits(config, tensors, PROMPT)) < 1e-5
+
+
 def test_weights_that_are_not_finite_are_refused_by_name(folder):
     tensors = lm.load_safetensors(folder / "model.safetensors", device="cpu")
     tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
@@ -96,15 +104,26 @@ def test_bad_arguments_leave_a_model_that_works(folder):
     for options in ({"bits": 7}, {"calibration": TEXT}, {"bits": 4, "calibration": ""}, {"bits": 4, "calibration": 3}):
         with pytest.raises(lm.ArgumentError):
             load(folder, **options)
-    with pytest.raises(lm.ArgumentError, match="does not exist"):
-        load(folder / "nothing")
+    for source in (folder / "nothing", ""):
+        with pytest.raises(lm.ArgumentError, match="does not exist"):
+            load(source)
     with pytest.raises(lm.FormatError, match="give its folder"):
         load(folder / "model.safetensors")
     model = load(folder)
     expected = finished(model.generate(PROMPT, max_new_tokens=5))
-    for prompt, message in [("", "empty"), ("x" * 97, "97 tokens.* 96"), ([260], "vocabulary"), (None, "integers")]:
+    hello = [{"role": "user", "content": "Hello"}]
+    for prompt, message in [
+        ("", "empty"),
+        ("x" * 97, "97 tokens.* 96"),
+        ("x" * 30_000_000, "30000000 characters.* 96"),
+        ([260], "vocabulary"),
+        (None, "integers"),
+        (hello, "model.chat"),
+    ]:
         with pytest.raises(lm.ArgumentError, match=message):
             model.generate(prompt)
+    with pytest.raises(lm.ArgumentError, match="variables"):
+        model.chat(hello, variables=[1])
     for options in ({"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"seed": 0.5}, {"max_new_tokens": -1}):
         with pytest.raises(lm.ArgumentError, match=next(iter(options))):
             model.generate(PROMPT, **options)
@@ -240,6 +259,20 @@ def test_gguf(tmp_path, family, usual, of_values):
     write_gguf(path, config, tensors, lambda name: "F32", "phi3")
     with pytest.raises(lm.FormatError, match="phi3"):
         load(path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(lm.FormatError, match=r"give the file itself: .*model\.gguf"):
+        load(tmp_path)
+
+
+def test_a_part_of_a_split_gguf_file_says_how_to_join_them(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "part.gguf", "llama")
+    writer.add_uint16("split.count", 3)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(lm.FormatError, match=r"split\.count = 3.*--merge"):
+        load(tmp_path / "part.gguf")
 
 
 @pytest.fixture
@@ -317,3 +350,10 @@ def test_the_commands(folder, tmp_path, capsys, monkeypatch):
         messages.append({"role": "assistant", "content": "".join(model.chat(messages, max_new_tokens=4))})
         expected += messages[-1]["content"] + "\n"
     assert capsys.readouterr().out == expected
+
+    terminal = io.StringIO(f"Hello\n{TEXT}\nMore\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", terminal)
+    assert cli.main(["chat", out, "--device", "cpu", "--max-new-tokens", "4"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == expected and "context holds 96" in printed.err

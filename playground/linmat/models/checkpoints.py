@@ -28,6 +28,7 @@ from .parts import Matrix
 from .text import Text
 
 _CHECKED_AT_ONCE = 1 << 20
+_TABLE = "model.embed_tokens.weight"
 
 
 class Checkpoint(ABC):
@@ -155,13 +156,18 @@ class Folder(Checkpoint):
             # Older checkpoints store the rotary frequencies, which the configuration gives too.
             shapes |= {key: shape for key, shape in held.items() if not key.endswith(".rotary_emb.inv_freq")}
             self._files |= dict.fromkeys(held, path / name)
-        if self.config.tied and "lm_head.weight" in shapes:
-            if "model.embed_tokens.weight" in shapes and self._head_is_embedding():
+        # Of two tied tensors, safetensors' own save_model keeps the first by name, which is the head.
+        self._has_only_head = self.config.tied and "lm_head.weight" in shapes and _TABLE not in shapes
+        if self.config.tied and "lm_head.weight" in shapes and _TABLE in shapes:
+            if self._head_is_embedding():
                 del shapes["lm_head.weight"]
             else:
                 self.config = self.config._replace(tied=False)
         self._check(shapes)
         self.text = described or text.from_folder(path)
+
+    def _stems(self, part: str, block: int | None) -> list[str]:
+        return super()._stems("head" if part == "embedding" and self._has_only_head else part, block)
 
     def _head_is_embedding(self) -> bool:
         return np.array_equal(self.weight("head")._host_bits(), self.weight("embedding")._host_bits())

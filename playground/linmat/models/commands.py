@@ -50,7 +50,15 @@ def chat(
     messages = [] if system is None else [{"role": "system", "content": system}]
     for question in _questions():
         messages.append({"role": "user", "content": question})
-        answer = model.chat(messages, **options)
+        try:
+            answer = model.chat(messages, **options)
+        except ArgumentError as error:
+            # One paste that is too long should not cost the conversation.
+            if not sys.stdin.isatty():
+                raise
+            print(f"linmat: {error}", file=sys.stderr)
+            messages.pop()
+            continue
         try:
             for piece in answer:
                 print(piece, end="", flush=True)

@@ -167,8 +167,12 @@ def from_json(settings: Any) -> Config:
 def from_gguf(metadata: Mapping[str, Any], vocabulary: int, tied: bool, biased: tuple[str, ...]) -> Config:
     """The last three are told by the file's tensors."""
     file = "the GGUF file"
+    if metadata.get("split.count", 1) not in (0, 1):
+        raise FormatError(
+            f"{file} has split.count = {metadata['split.count']!r:.20}, so it is only a part of the model. "
+            "Join the parts with llama-gguf-split --merge."
+        )
     family = _family(metadata.get("general.architecture"), file, "general.architecture")
-    _Values(metadata, file).choice("split.count", 1, 0)
     values = _Values(metadata, file, f"{family}.")
     width, heads = values.size("embedding_length"), values.size("attention.head_count")
     head_width = values.size("attention.key_length", width // heads, _WIDEST_HEAD)

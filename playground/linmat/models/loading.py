@@ -103,11 +103,15 @@ async def _load(source: Any, request: _Request) -> Model:
     if _is_hub_name(source):
         return await _from_hub(hub.Repository(str(source), request.progress), request)
     path = Path(os.path.expanduser(source))
-    if not path.exists():
-        raise ArgumentError(f"load: {path} does not exist, and is no model's name on the Hub, as in 'owner/model'.")
+    if source == "" or not path.exists():
+        raise ArgumentError(
+            f"load: {os.fspath(source)!r} does not exist, and is no model's name on the Hub, as in 'owner/model'."
+        )
     if (path / saved.NAME_IN_FOLDER).is_file() and not (path / "config.json").exists():
         return _from_saved(path / saved.NAME_IN_FOLDER, request)
     if path.is_dir():
+        if not (path / "config.json").exists() and (first := min(path.glob("*.gguf"), default=None)):
+            raise FormatError(f"{path} has no config.json. For a GGUF model, give the file itself: {first}")
         _require_room(text.read_json(path / "config.json"), request)
         return _from_checkpoint(Folder(path), request)
     with path.open("rb") as file:

@@ -25,6 +25,8 @@ from .stream import Stream
 from .text import Text
 from .tokenizer import Tokenizer, integers
 
+_QUICKLY_ENCODED = 1 << 20
+
 
 class Model:
     """A language model on one device. `lm.models.load` makes one."""
@@ -88,7 +90,7 @@ class Model:
         the fewest that hold `top_p` of their probability. `stop_ids` replaces the model's own ends of text.
         """
         what, config = "generate", self.config
-        ids = self._checked(what, self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        ids = self._checked(what, self._encoded(what, prompt, True) if isinstance(prompt, str) else prompt)
         limits = {
             "length": options.integer(what, "max_new_tokens", max_new_tokens, minimum=0),
             "context": config.context + 1 - len(ids),
@@ -106,19 +108,31 @@ class Model:
         The turns that the last call read are not read again. `variables` go to the chat template.
         """
         prompt = self.chat_prompt(messages, variables=variables)
-        return self.generate(self.tokenizer.encode(prompt, add_special_tokens=False), **options)
+        return self.generate(self._encoded("chat", prompt, False), **options)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], *, variables: Mapping[str, Any] | None = None) -> str:
         """The text that the model's chat template makes of `messages`."""
+        if not isinstance(variables, Mapping | None):
+            raise ArgumentError(f"chat: variables is {variables!r:.60}, but must be a dict.")
         return templates.render(self._text.template, messages, {**self._text.special_tokens, **(variables or {})})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as it is packed, with its tokenizer, as one safetensors file that `load` opens."""
         saved.write(path, self.decoder, self._text)
 
+    def _encoded(self, what: str, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > _QUICKLY_ENCODED and (fewest := self.tokenizer._fewest_tokens(text)) > self.config.context:
+            raise ArgumentError(
+                f"{what}: the prompt has {len(text)} characters, which make at least {fewest} tokens, and the model's "
+                f"context holds {self.config.context}. Shorten it."
+            )
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
     def _checked(self, what: str, given: Any) -> list[int]:
         if isinstance(given, str | bytes):
             raise ArgumentError(f"{what} was given {type(given).__name__}. Pass model.tokenizer.encode(text).")
+        if isinstance(given, list) and given and isinstance(given[0], Mapping):
+            raise ArgumentError(f"{what} was given messages. Pass those to model.chat.")
         ids, config = integers(given, what), self.config
         if not ids:
             raise ArgumentError(f"{what}: the prompt is empty, and the model needs at least one token to go on from.")

@@ -16,6 +16,7 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
+_QWEN = ("qwen2", "deepseek-r1-qwen")
 _CONTROL, _USER_DEFINED = 3, 4
 # A GGUF file names one end of text, and its model may well use another of these.
 _ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
@@ -83,8 +84,8 @@ def _pre_tokenizers(name: Any) -> list[dict[str, Any]]:
         return [{"type": "ByteLevel"}]
     if name == "smollm":
         return [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"}]
-    if name == "qwen2" or name in _LLAMA3:
-        pattern = _WORDS.replace("DIGITS", r"\p{N}" if name == "qwen2" else r"\p{N}{1,3}")
+    if name in _QWEN or name in _LLAMA3:
+        pattern = _WORDS.replace("DIGITS", r"\p{N}" if name in _QWEN else r"\p{N}{1,3}")
         split = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}
         return [split, {"type": "ByteLevel", "use_regex": False}]
     raise FormatError(
@@ -123,7 +124,7 @@ def _from_gguf(values: Mapping[str, Any]) -> Text:
     description = {
         "model": {"vocab": vocabulary, "merges": values.get("merges", []), "ignore_merges": name in _LLAMA3},
         "added_tokens": added,
-        "normalizer": {"type": "NFC"} if name == "qwen2" else None,
+        "normalizer": {"type": "NFC"} if name in _QWEN else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": _pre_tokenizers(name)},
         "post_processor": {"type": "TemplateProcessing", "single": frame, "special_tokens": framing},
         "decoder": {"type": "ByteLevel"},

@@ -42,6 +42,7 @@ class Tokenizer:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise FormatError(f"the tokenizer's description is damaged: {type(error).__name__}: {error}") from None
         self._words: dict[str, list[int]] = {}
+        self._longest = max(map(len, self._tokens.values()), default=1)
 
     def _read_model(self, model: Mapping[str, Any]) -> None:
         if model.get("type", "BPE") != "BPE":
@@ -75,6 +76,10 @@ class Tokenizer:
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, such as "<|im_end|>", or None."""
         return self._added.get(token, self._ids.get(token))
+
+    def _fewest_tokens(self, text: str) -> int:
+        """A bound that takes no time, for text from which nothing is dropped."""
+        return len(text) // max(self._longest, 1)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, within the special tokens that the model expects around any text, if it has such."""
