@@ -24,6 +24,11 @@ enum {
     // The elements of a tile whose rows lie one after another, and the most of one whose rows lie side by side.
     NORMALIZE_TILE = 16384 / REAL_BYTES,
     NORMALIZE_WIDE_TILE = 1048576 / REAL_BYTES,
+    // A strip of columns: its most vectors across, its most rows, the vectors fetched ahead, and the rows in one sum.
+    STRIP_VECTORS = 16,
+    LONGEST_STRIP = 1 << 15,
+    STRIP_AHEAD = 64,
+    STRIP_SUM_BLOCK = 128,
 };
 
 // What a pass adds up, for each element x.
@@ -224,7 +229,69 @@ static void normalize_task(const void *context, isize first, isize last, char *s
     }
 }
 
+// The softmax of each column, for up to STRIP_VECTORS vectors of them. `tile` holds n rows, `pitch` apart.
+static void softmax_strip(Matrix x, Matrix out, isize n, isize cols, real *tile, isize pitch) {
+    isize vectors = ceil_div(cols, LANES), ahead = STRIP_AHEAD / vectors;
+    vec highs[STRIP_VECTORS], totals[STRIP_VECTORS], sums[STRIP_VECTORS];
+    mask invalid[STRIP_VECTORS];
+    // Starting from a finite value keeps a column of -inf from becoming NaN. Only such a column has a sum of 0.
+    for (isize i = 0; i < vectors; i++)
+        highs[i] = splat(-LARGEST_REAL), totals[i] = sums[i] = splat(0), invalid[i] = (mask){0};
+    for (isize row = 0; row < n; row++)
+        for (isize i = 0; i < vectors; i++) {
+            prefetch((uintptr_t)at(x, row, i * LANES) + ahead * x.row_step);
+            vec v = read_lanes(x, row, i * LANES, cols - i * LANES);
+            store(tile + row * pitch + i * LANES, v);
+            highs[i] = lanewise_max(v, highs[i]);
+            invalid[i] |= ~(v <= LARGEST_REAL);
+        }
+    for (isize row = 0; row < n; row++)
+        for (isize i = 0; i < vectors; i++) {
+            real *place = tile + row * pitch + i * LANES;
+            vec terms = lifted_decay(highs[i] - load(place), LIFT);
+            store(place, terms);
+            sums[i] += terms;
+            if (row % STRIP_SUM_BLOCK == 0) totals[i] += sums[i], sums[i] = splat(0);
+        }
+    for (isize i = 0; i < vectors; i++) {
+        vec total = totals[i] + sums[i];
+        totals[i] = choose(invalid[i], splat(__builtin_nan("")), 1 / choose(total > 0, total, splat(1)));
+    }
+    for (isize row = 0; row < n; row++)
+        for (isize i = 0; i < vectors; i++) {
+            prefetch((uintptr_t)at(out, row, i * LANES) + ahead * out.row_step);
+            write_lanes(out, row, i * LANES, cols - i * LANES, load(tile + row * pitch + i * LANES) * totals[i]);
+        }
+}
+
+static void strips_task(const void *context, isize first, isize last, char *scratch) {
+    const NormalizeJob *job = context;
+    const Normalization *p = job->plan;
+    isize down = ceil_div(p->rows, job->tile_rows);
+    for (isize index = first; index < last; index++) {
+        isize start = index % down * job->tile_rows;
+        Matrix x = flipped(from(matrix_of(&p->x, &p->batch, index / down, job->buffers), start, 0));
+        Matrix out = flipped(from(matrix_of(&p->out, &p->batch, index / down, job->buffers), start, 0));
+        softmax_strip(x, out, p->n, min(job->tile_rows, p->rows - start), (real *)scratch, job->pitch);
+    }
+}
+
+// A softmax of rows that lie side by side needs no transposing: each lane of a vector takes one of them.
+static int softmax_in_strips(const Normalization *plan, Buffers buffers, isize threads) {
+    isize shared = ceil_div(plan->rows, LANES * ceil_div(threads, plan->batch.count));
+    // A tile would like to stay in the cache, but not at the price of fewer than four cache lines from each row.
+    isize cached = max(NORMALIZE_WIDE_TILE / 2 / plan->n, 4 * CACHE_LINE / REAL_BYTES) / LANES;
+    isize width = LANES * min(min(shared, cached), STRIP_VECTORS);
+    NormalizeJob job = {plan, buffers, width, width};
+    isize count = plan->batch.count * ceil_div(plan->rows, width);
+    return run_tasks(strips_task, &job, count, threads, plan->n * width * sizeof(real));
+}
+
 EXPORT int KERNEL(normalize)(const Normalization *plan, Buffers buffers) {
+    isize threads = threads_for((double)plan->batch.count * plan->rows * (plan->n + 32) / 2);
+    int side_by_side = plan->x.row_step == 1 && plan->out.row_step == 1 && plan->rows >= LANES / 2;
+    if (plan->op == SOFTMAX && side_by_side && plan->n <= LONGEST_STRIP)
+        return softmax_in_strips(plan, buffers, threads);
     // The extra cache line keeps the rows of a tile from all falling into one set of the cache.
     isize n = plan->n, pitch = round_up(n, LANES) + CACHE_LINE / REAL_BYTES;
     isize tile_rows = max(NORMALIZE_TILE / pitch, 1);
@@ -239,7 +306,6 @@ EXPORT int KERNEL(normalize)(const Normalization *plan, Buffers buffers) {
     if (!is_direct(&plan->x, n) || !is_direct(&plan->out, n)) lines += job.tile_rows;
     // A broadcast row can be longer than any memory.
     if ((double)lines * pitch * sizeof(real) > (double)(PTRDIFF_MAX / 2)) return OUT_OF_MEMORY;
-    isize threads = threads_for((double)plan->batch.count * plan->rows * (n + 32) / 2);
     isize count = plan->batch.count * ceil_div(plan->rows, job.tile_rows);
     return run_tasks(normalize_task, &job, count, threads, lines * pitch * sizeof(real));
 }

@@ -128,6 +128,17 @@ def test_softmax_of_masks_and_large_values(device):
     assert_within(result, np.array(expected), np.array(expected), 8)
 
 
+def test_masks_and_faults_stay_in_their_own_columns(device, rng):
+    x = normal(rng, 5, 300)
+    x[:, 1], x[1:, 2], x[:2, 3] = -INF, -INF, (3e38, -3e38)
+    x[4, 17], x[0, 299] = NAN, INF
+    result = lm.softmax(placed(x, "float32", device), 0).numpy()
+    np.testing.assert_allclose(result[:, 1:4].T, [[0] * 5, *[[1, 0, 0, 0, 0]] * 2], rtol=1e-6)
+    assert np.flatnonzero(np.isnan(result).any(0)).tolist() == [17, 299]
+    assert np.isnan(result[:, [17, 299]]).all()
+    check("softmax", result[:, 18:299], x[:, 18:299], 0)
+
+
 def test_softmax_keeps_subnormal_results(device):
     if device.kind == "webgpu":
         pytest.skip("WGSL may flush them")
