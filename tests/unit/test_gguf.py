@@ -68,6 +68,19 @@ def test_quantised_types_have_the_packages_values(path, name, size):
     np.testing.assert_array_equal(model["stack"].numpy(), found.reshape(2, 3, -1), strict=True)
 
 
+@pytest.mark.parametrize(("name", "top"), [("Q4_K", 15), ("Q5_K", 31)])
+def test_groups_that_are_centred_on_zero_as_real_ones_are_keep_the_bound(path, name, top):
+    """There the rounding of a scale and of an offset count most beside the largest weight."""
+    blocks = random_blocks(name, (4000, 256))
+    blocks[:, 4:12], blocks[:, 12:16] = 255, 255
+    halves = blocks[:, :4].view(np.float16)
+    halves[:, 1] = halves[:, 0] * (top / 2)
+    write(path, {"matrix": (name, blocks)})
+    expected = gguf.dequantize(blocks, Kind[name])
+    errors = np.abs(lm.load_gguf(path, device="cpu")["matrix"].dequantize() - expected)
+    assert (errors.max(1) <= 1e-3 * np.abs(expected).max(1)).all()
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("F32", "float32"), ("F16", "float16"), ("BF16", "bfloat16")])
 def test_floats_keep_their_dtype(path, name, dtype):
     stored = gguf.quantize(np.random.default_rng(0).standard_normal((3, 5), np.float32), Kind[name])

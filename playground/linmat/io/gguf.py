@@ -168,6 +168,15 @@ def _converted(file: Any, start: int, name: str, entry: Entry, format: BlockForm
         # In the K types a scale is a product, which may pass the range of its float16 factor.
         if largest > np.finfo(format.scale_dtype.storage).max:
             return _converted(file, start, name, entry, format._replace(scale_dtype=float32))
-        offsets = None if offsets is None else offsets.reshape(count, -1)
+        if offsets is not None:
+            offsets = _recentred(format, scales, offsets).reshape(count, -1)
         packing.pack(format, codes.reshape(count, width), scales.reshape(count, -1), offsets, packed.rows(part))
     return _Converted(format, packed, checksum)
+
+
+def _recentred(format: BlockFormat, scales: NDArray, offsets: NDArray) -> NDArray:
+    """Offsets that make up for the rounding of the scales at the middle code, which halves its worst effect."""
+    storage = format.scale_dtype.storage
+    lost, limit = scales - scales.astype(storage), np.finfo(storage).max
+    moved: NDArray = np.clip(offsets + lost * (((1 << format.bits) - 1) / 2), -limit, limit)
+    return moved
