@@ -19,8 +19,6 @@ def _text_of(file: str | None) -> str | None:
     text = None if file is None else read_text(Path(file))
     if text is not None and not text.strip():
         raise ArgumentError(f"{file} holds no text.")
-    if text and "\0" in text:
-        raise ArgumentError(f"{file} holds zero bytes, so it is UTF-16 or no text at all. Save it as UTF-8.")
     return text
 
 

@@ -142,6 +142,10 @@ def from_json(settings: Any) -> Config:
     if family == "llama":
         values.choice("sliding_window", None)
     width, heads = values.size("hidden_size"), values.size("num_attention_heads")
+    if width % heads and family != "qwen3" and values.get("head_dim") is None:
+        raise FormatError(
+            f"config.json has num_attention_heads = {heads}, which does not divide hidden_size = {width}."
+        )
     head_width = values.size("head_dim", 128 if family == "qwen3" else width // heads, _WIDEST_HEAD)
     biased = ["qkv"] if family == "qwen2" else ["qkv", "output"] * values.choice("attention_bias", False, True)
     biased += ["gate_up", "down"] * (family == "llama" and values.choice("mlp_bias", False, True))

@@ -44,7 +44,7 @@ def _compiled(source: str) -> Any:
 
 def render(source: str | None, messages: Any, variables: Mapping[str, Any]) -> str:
     """The text that asks the model for the next answer."""
-    if source is None:
+    if source is None or (isinstance(source, str) and not source.strip()):
         raise ArgumentError("chat: this model has no chat template. Use generate, or load its Instruct version.")
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise ArgumentError(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core import shallow_json
 from ..core.errors import FormatError
 from .tokenizer import Tokenizer
 
@@ -34,17 +35,27 @@ class Text:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
         raise FormatError(f"{path} is missing.") from None
     except UnicodeDecodeError as error:
         raise FormatError(f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise FormatError(f"{path} holds zero bytes, so it is UTF-16 or no text at all. Save it as UTF-8.")
+    return text
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, and some tools write every count as 6.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = shallow_json.loads(text, parse_float=_number)
+    except ValueError as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise FormatError(f"{path} must hold a JSON object, not {content!r:.40}.")
