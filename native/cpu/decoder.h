@@ -41,6 +41,8 @@ INLINE int bias_of(Kind kind) { return kind.has_table ? 128 : middle_of(kind); }
 // A format's biased levels in parts of 16, each repeated to fill a register.
 typedef struct {
     bytes parts[MAX_LEVELS / TABLE_PART];
+    // The level of each code of 4 bits, on any grid, for registers of 16 floats.
+    vec reals;
 } Table;
 
 static Table table_of(const Format *format) {
@@ -49,6 +51,7 @@ static Table table_of(const Format *format) {
         uint8_t *entries = (uint8_t *)&table.parts[part];
         for (int i = 0; i < VECTOR_BYTES; i++) entries[i] = format->levels[part * TABLE_PART + i % TABLE_PART] + 128;
     }
+    for (int code = 0; code < LANES; code++) table.reals[code] = format->has_table ? format->levels[code] : (code ^ 8) - 8;
     return table;
 }
 
@@ -156,6 +159,11 @@ INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
 // the last of them the value 1. That takes one mask and one exact subtraction, which compete with no multiplier.
 INLINE vec real_levels(Kind kind, const Table *table, Codes codes, int index) {
     const int field = index / 4, byte = index % 4, in_place = !kind.has_table && !kind.high_bits;
+#if VECTOR_BYTES == 64
+    // This instruction looks at the lowest four bits of each lane alone.
+    if (kind.low_bits == 4 && !kind.high_bits)
+        return __builtin_ia32_permvarsf512(table->reals, (mask)(codes.low >> (8 * byte + 4 * field)));
+#endif
     const int width = in_place ? kind.low_bits : 8, shift = byte % 2 * 8 + (in_place ? field * kind.low_bits : 0);
     words biased = in_place ? flip_signs(kind, codes).low : (words)level_bytes(kind, table, codes, field);
     words half = (byte < 2 ? biased : biased >> 16) | 0xFFFF0000;
