@@ -1,6 +1,6 @@
 """`attention` against PyTorch's on CUDA and against three separate calls, and a decoder's step as it is replayed.
 
-python -m tests.benchmarks.attention DEVICE [prompts] [steps]
+python -m tests.benchmarks.attention DEVICE [prompts] [steps] [portable]
 python -m tests.benchmarks.in_browser --browser chromium "from tests.benchmarks.attention import main; main('webgpu')"
 """
 
@@ -13,6 +13,7 @@ import linmat as lm
 
 from ..conformance.attention_checks import attended
 from .timing import check, print_table, seconds_within
+from .webgpu_cases import without_matrices
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 # Heads, key heads, tokens, width, dtype and whether it is causal.
@@ -37,6 +38,7 @@ STEPS = [
     (32, 8, 128, 8192, 2048),
     (32, 8, 128, 32768, 32768),
 ]
+HEADER = ("Heads × tokens × width", "µs", "Speed ÷ PyTorch's", "÷ three calls'")
 LAYERS, CALLS = 32, 128
 NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
@@ -81,8 +83,12 @@ class Bench:
 
     def prompts(self):
         cases = [case for case in PROMPTS if self.device.kind != "cpu" or case[2] < 2048]
-        header = ("Heads × tokens × width", "µs", "Speed ÷ PyTorch's", "÷ three calls'")
-        print_table(header, (self.prompt(*case) for case in cases))
+        print_table(HEADER, (self.prompt(*case) for case in cases))
+
+    def portable(self):
+        """The first of the prompts as most browsers run it, without subgroup matrices."""
+        with without_matrices(self.device.backend):
+            print_table(HEADER, [self.prompt(*PROMPTS[0])])
 
     def step(self, heads, kv_heads, width, capacity, length):
         """A replay goes through a cache for each layer, as a model's does."""

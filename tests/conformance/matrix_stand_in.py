@@ -1,4 +1,4 @@
-"""Subgroup matrices in plain WGSL, so that a device without them can still run the rest of gemm_matrices.wgsl."""
+"""Subgroup matrices in plain WGSL, so that a device without them can still run the rest of the shaders."""
 
 import re
 from contextlib import contextmanager
@@ -39,6 +39,51 @@ fn store_sums(share: u32, start: u32, sums: mat2x4f, pitch: u32) {
 }
 """
 
+# For attention_matrices.wgsl. A thread keeps eight sums of one row, and that row of a left operand.
+ATTENTION_FUNCTIONS = """
+const row_major = true;
+const col_major = false;
+var<private> lane: u32;
+
+struct Piece { start: u32, pitch: u32, is_value: bool }
+
+fn load_left(share: u32, start: u32, pitch: u32) -> array<vec4u, 2> {
+  return array(lines[share][start + lane / 2u * pitch], lines[share][start + lane / 2u * pitch + 1u]);
+}
+
+fn load_result(share: u32, start: u32, pitch: u32) -> mat2x4f {
+  let at = start + lane / 2u * pitch + lane % 2u * 2u;
+  return mat2x4f(bitcast<vec4f>(lines[share][at]), bitcast<vec4f>(lines[share][at + 1u]));
+}
+
+fn store_sums(share: u32, start: u32, sums: mat2x4f, pitch: u32) {
+  let at = start + lane / 2u * pitch + lane % 2u * 2u;
+  lines[share][at] = bitcast<vec4u>(sums[0]);
+  lines[share][at + 1u] = bitcast<vec4u>(sums[1]);
+}
+
+fn subgroupMatrixMultiplyAccumulate(left: array<vec4u, 2>, right: Piece, before: mat2x4f) -> mat2x4f {
+  var sums = before;
+  for (var i = 0u; i < 128u * min(p.groups, 1u); i++) {
+    let depth = i % 16u;
+    let at = select(vec2u(lane % 2u * 8u + i / 16u, depth), vec2u(depth, lane % 2u * 8u + i / 16u), right.is_value);
+    let index = right.start + at.x * right.pitch + at.y / 8u;
+    var run: vec4u;
+    if (right.is_value) { run = v_tile[index]; } else { run = k_tile[index]; }
+    let factor = unpack2x16float(select(left[0], left[1], depth > 7u)[depth / 2u % 4u])[depth % 2u];
+    sums[i / 64u][i / 16u % 4u] += factor * unpack2x16float(run[at.y / 2u % 4u])[at.y % 2u];
+  }
+  return sums;
+}
+"""
+
+ATTENTION_REWRITES = {
+    r"subgroupMatrixLoad<subgroup_matrix_(\w+)<.*>\(&lines\[share\], ": r"load_\1(share, ",
+    r"subgroupMatrixLoad<.*, (\w+)>\(&._tile, (.*)\);": r"Piece(\2, \1);",
+    r"subgroupMatrixStore<row_major>\(&lines\[share\], ": "store_sums(share, ",
+    r"subgroup_matrix_left<f16, 16, 16>": "array<vec4u, 2>",
+}
+
 REWRITES = {
     r"enable (subgroups|chromium\w+);|diagnostic\(.*|@builtin\(subgroup.*": "",
     r"subgroupMatrixLoad<.*, (\w+)>\(&\w+\[share\], (.*)\);": r"Piece(share, \2, \1);",
@@ -52,9 +97,10 @@ REWRITES = {
 def rewritten(source):
     if "subgroupMatrixLoad" not in source:
         return source
-    for pattern, replacement in REWRITES.items():
+    first, functions = (ATTENTION_REWRITES, ATTENTION_FUNCTIONS) if "k_tile" in source else ({}, FUNCTIONS)
+    for pattern, replacement in (first | REWRITES).items():
         source = re.sub(pattern, replacement, source)
-    return (source if "array<f16>" in source else source.replace("enable f16;", "")) + FUNCTIONS
+    return (source if "array<f16>" in source else source.replace("enable f16;", "")) + functions
 
 
 @contextmanager

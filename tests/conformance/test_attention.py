@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu import tuning
+from linmat.backends.webgpu import lower_attention, tuning
+from linmat.backends.webgpu.variants import Matrices
 
 from .attention_checks import assert_attention
 from .checks import dtypes_of, guarded, normal
 from .layouts import scattered
+from .matrix_stand_in import matrices_on
 from .targets import retargeted
 
 
@@ -59,6 +61,28 @@ def test_the_largest_tiles_that_fit(webgpu, rng, width, value_width):
     with retargeted(webgpu, table=tuning.FAMILIES["nvidia"]._replace(busy=1)):
         result = lm.attention(*(lm.asarray(x, "float16", webgpu) for x in values), causal=True)
     assert_attention(result, *values, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "value_width", "masked"), [(70, 101, 16, 16, True), (33, 200, 80, 32, False)]
+)
+def test_subgroup_matrices(webgpu, rng, monkeypatch, queries, keys, width, value_width, masked):
+    """The keys grow, so that rows shrink their sums on the way. The longer ones are split."""
+    for name in ("_SHORT_CACHE", "_LONGEST_SPLIT"):
+        monkeypatch.setattr(lower_attention, name, 128)
+    shapes = [(2, queries, width), (1, keys, width), (1, keys, value_width)]
+    q, k, v = (normal(rng, *shape, dtype="float16") for shape in shapes)
+    k *= 2.0 ** (5 * np.arange(keys) // keys - 1)[:, None]
+    options = {"causal": True, "length": keys - 3}
+    if masked:
+        options["mask"] = (rng.random((queries, keys)) < 0.7) & (np.arange(queries) != 5)[:, None]
+    arrays = [lm.asarray(x, "float16", webgpu) for x in (q, k, v)]
+    arrays[2][:, keys - 3 :] = np.nan
+    forced = retargeted(webgpu, Matrices(32, 32, 32, 16, 16), table=tuning.FAMILIES["nvidia"]._replace(busy=1))
+    with matrices_on(webgpu), forced, lm.profile() as profile:
+        result = lm.attention(*arrays, **options)
+    assert profile.calls[-1].kernel == "attention_matrices" + "+attention_join" * (keys > 128)
+    assert_attention(result, q, k, v, "float16", **options)
 
 
 def test_the_widest_head(device, rng):

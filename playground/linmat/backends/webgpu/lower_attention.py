@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...core.dtypes import float32
+from ...core.dtypes import float16, float32
 from ...core.errors import OutOfMemoryError
 from ...core.view import View, ceil_div
 from ...plan.attention import part_pitch, views_of
@@ -14,6 +15,8 @@ from ...plan.specs import Attention, Scratch
 from . import splitting
 from .kernel import Kernel
 from .target import Target
+from .tuning import MEDIUM_MATRICES
+from .variants import Matrices, needs
 
 _THREADS = 256
 _AXES = ("member", "token", "col")
@@ -39,8 +42,16 @@ class Tile(NamedTuple):
     threads: int = _THREADS
     unroll: int = 0
     packed: bool = False
+    matrices: bool = False
+    """Whether it is attention_matrices.wgsl instead."""
+
+    @property
+    def name(self) -> str:
+        return "attention_matrices" if self.matrices else "attention_tiled" if self.unroll else "attention_stream"
 
     def workgroup_bytes(self, width: int, value_width: int) -> int:
+        if self.matrices:
+            return 16 * (33 * (9 * self.rows // 32 + (width + value_width) // 8 + 2) + 1)
         teams, own_runs = self.threads // 8, ceil_div(value_width, 32)
         runs = ceil_div(width, 4 * self.unroll * own_runs) * self.unroll * own_runs
         offers = teams * (8 * ceil_div(self.rows // teams, 4) + 1)
@@ -52,6 +63,18 @@ _NARROW_TILES = (Tile(128, 128, 2, packed=True), Tile(32, 64, 4))
 _WIDE_TILES = (Tile(64, 128, 2, packed=True), Tile(32, 128, 2))
 # For rows too few to fill a GPU with those, and for little workgroup memory.
 _SMALL_TILE = Tile(16, 64, 2)
+_MATRIX_TILES = (Tile(128, 128, matrices=True), Tile(64, 64, matrices=True))
+# The sums of wider heads would not fit in registers.
+_WIDEST_MATRICES = 128
+
+
+def _suits_matrices(spec: Attention, target: Target) -> bool:
+    """They round the weights to float16, which only a result of that type can bear."""
+    inputs = (spec.q, spec.k, spec.v)
+    halves = all(view.dtype is float16 for view in (*inputs, spec.out))
+    widths = all(view.shape[-1] % 16 == 0 and view.shape[-1] <= _WIDEST_MATRICES for view in inputs)
+    offered = isinstance(target.forced, Matrices) or (target.forced is None and target.offers(MEDIUM_MATRICES))
+    return offered and halves and widths and all(view.has_runs(-1, 8) for view in inputs)
 
 
 def _choose(spec: Attention, target: Target) -> Tile:
@@ -61,6 +84,7 @@ def _choose(spec: Attention, target: Target) -> Tile:
     if rows >= _TILED_ROWS:
         packs = target.tuning.packed_queries and spec.q.dtype.itemsize == 2 and spec.q.has_runs(-1, 4)
         large = [tile for tile in (_WIDE_TILES if max(widths) > 64 else _NARROW_TILES) if packs or not tile.packed]
+        large = [*_MATRIX_TILES, *large] if _suits_matrices(spec, target) else large
         filled = [tile for tile in large if rows >= tile.rows and heads >= 64 * target.tuning.busy]
         for tile in (*filled, _SMALL_TILE):
             if tile.workgroup_bytes(*widths) <= target.limits.workgroup_bytes:
@@ -134,8 +158,8 @@ def _attend(
         groups = math.prod(batch) * tiles * (splits or 1)
         flops = 2 * math.prod(batch) * members * queries * keys * sum(widths)
         scalars = {**params, "scale": spec.scale}
-        name = "attention_tiled" if tile.unroll else "attention_stream"
-        yield Kernel(name, f"{name}.wgsl", constants, views, _AXES, vectors, scalars, groups, flops)
+        kernel = Kernel(tile.name, f"{tile.name}.wgsl", constants, views, _AXES, vectors, scalars, groups, flops)
+        yield replace(kernel, wide=("q", "k", "v"), needs=needs(MEDIUM_MATRICES)) if tile.matrices else kernel
 
 
 def _join(out: View, parts: View, splits: int, target: Target) -> Iterator[Kernel]:
