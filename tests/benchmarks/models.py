@@ -7,7 +7,6 @@ Without --model the weights are random, in the layers and formats that `lm.model
 """
 
 import argparse
-import collections
 import statistics
 import time
 
@@ -15,11 +14,12 @@ import numpy as np
 
 import linmat as lm
 from linmat.models import config as configs
-from linmat.models.decoder import Block, Decoder
+from linmat.models.decoder import Batch, Block, Decoder, new_cache
 from linmat.models.parts import Norm
 from linmat.models.text import Text
 
 from ..conformance.small_models import byte_tokenizer, finished
+from .timing import seconds_within
 
 KEYS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {"135m": (49152, 576, 1536, 30, 9, 3), "8b": (128256, 4096, 14336, 32, 32, 8)}
@@ -127,19 +127,39 @@ def torch_graph_rate(config):
 
 
 def show_profile(model):
-    """Where a step's time goes when it is not replayed, by kernel. The device's clock adds a little to each."""
-    with model._session() as session:
-        settings = lm.ones(64, "float32", model.device)
-        session._state[...] = np.array([1, NEW_TOKENS, NEW_TOKENS + 1, 0], np.int32)
-        session._known = []
+    """Where a token's time goes. Each part of a step is replayed by itself, through all the blocks' weights."""
+    decoder, config, device = model.decoder, model.config, model.device
+    position, length = (lm.asarray([count], "int32", device) for count in (NEW_TOKENS - 1, NEW_TOKENS))
+    batch, rng = Batch(config, position, length), np.random.default_rng(2)
+    x, heads = lm.asarray(rng.standard_normal((1, config.width)), "float32", device), batch.qkv.transpose(1, 0, 2)
+    caches = [new_cache(config, 1024, device) for _ in decoder.blocks]
+    for block, cache in zip(decoder.blocks, caches, strict=True):
+        block(x.copy(), cache, batch)
+    gate, up, scores = batch.gate_up[:, : config.mlp_width], batch.gate_up[:, config.mlp_width :], decoder.logits(x)
+    gathered, norm, rows = batch.gathered.reshape(1, -1), decoder.norm.on(device), x.copy()
+    parts = {
+        "qkv": lambda block, _: block.qkv(x, norm=norm, out=batch.qkv.reshape(1, -1)),
+        "rope": lambda _, cache: lm.rope_and_cache(heads, position, cache),
+        "attention": lambda _, cache: lm.attention(heads[: config.heads], cache[0], cache[1], length=length),
+        "output": lambda block, _: block.output(gathered, residual=x, out=batch.midway),
+        "gate_up": lambda block, _: block.gate_up(x, norm=norm, out=batch.gate_up),
+        "down": lambda block, _: block.down(up, gate=gate, residual=x, out=batch.midway),
+        "a block": lambda block, cache: block(rows, cache, batch),
+        "head, once": lambda *_: decoder.logits(x, out=scores),
+        "argmax, once": lambda *_: scores.argmax(),
+    }
+    for name, part in parts.items():
         with lm.profile() as profile:
-            session._step(1, settings)
-        lm.synchronize(model.device)
-    groups = collections.defaultdict(list)
-    for call in profile.calls:
-        groups[call.op, call.kernel].append(call.device_ns or 0)
-    for (op, kernels), times in sorted(groups.items(), key=lambda item: -sum(item[1])):
-        print(f"  {sum(times) / 1e3:8.0f} µs in {len(times):3} × {op}: {kernels}")
+            part(decoder.blocks[0], caches[0])
+        steps = [*zip(decoder.blocks, caches, strict=True)] * (1 if "once" in name or "block" in name else 4)
+
+        def through_blocks(_, part=part, steps=steps):
+            for step in steps:
+                part(*step)
+
+        replay = lm.capture(through_blocks, x)
+        seconds = seconds_within(0.04, lambda _, replay=replay: replay(x), lambda: lm.synchronize(device))
+        print(f"  {name:12} {1e6 * seconds / len(steps):7.1f} µs  {profile.calls[-1].kernel}", flush=True)
 
 
 def run(device, shape="135m", source=None, profile=False):
