@@ -1,11 +1,11 @@
 // The end of every product kernel: out = activation(alpha · sum + beta · c) + residual.
 //
-// FUNCTIONS  holds the activation, if there is one
+// ACTIVATION  the name of one of FUNCTIONS, or None
 #include "functions.wgsl"
 
 fn activate(x: vec4f) -> vec4f {
-#if FUNCTIONS
-  return vec4f(${", ".join(f"{FUNCTIONS[0].name}(x.{lane})" for lane in "xyzw")});
+#if ACTIVATION
+  return vec4f(${", ".join(f"{ACTIVATION}(x.{lane})" for lane in "xyzw")});
 #else
   return x;
 #end

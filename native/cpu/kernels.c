@@ -12,6 +12,7 @@
 #include "product_tiled.h"
 #include "rope.h"
 #if REAL_BYTES == 4
+#include "prologue.h"
 #include "quantize.h"
 #include "quantized_dot.h"
 #include "quantized_tiled.h"

@@ -44,6 +44,14 @@ typedef struct {
     uintptr_t ahead;     // The next row, to be fetched while this one is in work.
 } Line;
 
+INLINE Line line_of(isize n) {
+    Line line = {.n = n, .whole = (n - 1) / LANES * LANES, .last = max(n - LANES, 0)};
+    mask lanes = {EACH_LANE(PARTNER, 0)};
+    line.inside = lanes < (real_bits)min(n, LANES);
+    line.fresh = line.inside & (lanes >= (real_bits)(line.whole - line.last));
+    return line;
+}
+
 typedef struct {
     real low, high;
     double sum;
@@ -205,10 +213,7 @@ static void normalize_task(const void *context, isize first, isize last, char *s
     int direct_x = is_direct(&p->x, n), direct_out = is_direct(&p->out, n);
     real *tile = (real *)scratch;
 
-    Line line = {.n = n, .whole = (n - 1) / LANES * LANES, .last = max(n - LANES, 0)};
-    mask lanes = {EACH_LANE(PARTNER, 0)};
-    line.inside = lanes < (real_bits)min(n, LANES);
-    line.fresh = line.inside & (lanes >= (real_bits)(line.whole - line.last));
+    Line line = line_of(n);
     line.weight = shared_line(job, &p->weight, &tile);
     line.bias = shared_line(job, &p->bias, &tile);
 

@@ -63,6 +63,15 @@ typedef struct {
     Operand codes, high_codes, scales, a_scales;
 } QuantizedProduct;
 
+// out = scale · H · (factors ⊙ rms_norm(x ⊙ activation(a), norm)) for the m × k floats of x, where H works in blocks.
+// `gate` holds the sizes, a, out and the activation, without which there is no gating.
+typedef struct {
+    double root_eps, scale;
+    Product gate;
+    isize block;
+    Operand x, norm, factors;
+} Prologue;
+
 // `codes` and `scales` from the m × k floats of x. Words of codes count as float32.
 typedef struct {
     isize m, k, group, largest;

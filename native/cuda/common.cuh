@@ -42,6 +42,13 @@ INLINE void await_previous_kernel() {
 #endif
 }
 
+// That launch comes at the wait above, unless a kernel with work to do before it calls this first.
+INLINE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #define KERNEL(threads, blocks)                                                                         \
   INLINE void body(const Params& p);                                                                    \
   extern "C" __global__ void __launch_bounds__(threads, blocks) run(const __grid_constant__ Params p) { \

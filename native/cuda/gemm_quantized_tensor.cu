@@ -17,7 +17,7 @@
 #include "cluster.cuh"
 #include "epilogue.cuh"
 #include "fragments.cuh"
-#include "octets.cuh"
+#include "prologue.cuh"
 #include "staging.cuh"
 #include "warpgroup.cuh"
 
@@ -137,12 +137,14 @@ struct Waiting {
 
 // Zeros follow each line to the end of a warp's span.
 INLINE void make_resident(const Params& p, int rows, char* lines) {
-  for (int row = 0; row < rows; row++)
+  for (int row = 0; row < rows; row++) {
+    const InputRow<X_TYPE> input(p, row);
     for (int first = 8 * threadIdx.x; first / 256 * 256 < p.depth; first += 8 * THREADS) {
       Octet v;
-      load_turned<X_TYPE>(p, row, first, v);
+      input.load(first, v);
       store_terms(lines + row * TERMS * X_STRIDE + 2 * first, X_STRIDE, v);
     }
+  }
 }
 
 template <class T, int RUN>
@@ -230,7 +232,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS) run(const 
   // A layer's parameters never change, so their first loads need not wait for the kernel before.
   fetch_numbers(0);
   prefetch<THREADS>(weight.numbers, cols * groups * NUMBERS_PER_GROUP);
-  if constexpr (HAS_FACTORS) prefetch<THREADS>((const FACTOR_TYPE*)p.data[FACTORS], depth);
+  prefetch_gains<THREADS>(p);
   Numbers of_row[WIDTH][2];
   if constexpr (UNBROKEN) {
 #pragma unroll

@@ -44,19 +44,6 @@ INLINE void rotate(Octet& v) {
   }
 }
 
-// An octet of the first operand, scaled and rotated.
-template <class T>
-INLINE void load_turned(const Params& p, i64 row, int first, Octet& v) {
-  Octet factors;
-  if constexpr (HAS_FACTORS) load_octet<FACTOR_TYPE>(p, FACTORS, 0, first, factors);
-  load_octet<T>(p, FIRST, row, first, v);
-  if constexpr (HAS_FACTORS) {
-#pragma unroll
-    for (int i = 0; i < 8; i++) v[i] *= factors[i];
-  }
-  rotate(v);
-}
-
 // Three bfloat16 terms add up to a float32 exactly. Each term's octet is stored `stride` bytes after the last.
 INLINE void store_terms(char* first, i64 stride, Octet& v) {
 #pragma unroll

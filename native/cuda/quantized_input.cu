@@ -1,9 +1,9 @@
-// Scales and rotates a row of x in each block, and writes its first p.count values as the tensor cores take them:
+// Prepares a row of x in each block, as prologue.cuh does, and writes its first p.count values as the tensor cores take them:
 //
 // TERMS  three rows of bfloat16 that add up to it exactly
 // HALF   float16, and the power of two that it was divided by to fit that type's range
 // CODES  int8 within ±p.alpha, and a scale for each GROUP values. That is a power of two up to 256, or 0 for the row
-#include "octets.cuh"
+#include "prologue.cuh"
 
 enum Form { TERMS, HALF, CODES };
 constexpr int SCALES = SECOND, ROW = AXES - 2;
@@ -40,8 +40,9 @@ KERNEL(1024, 1) {
   const i64 stride = FORM == CODES ? width : 2 * width;
   char* out = p.data[OUT] + row * (FORM == TERMS ? 3 : 1) * stride;
   float* scales = (float*)p.data[SCALES] + row * p.operand[SCALES].step[ROW];
+  const InputRow<X_TYPE> input(p, row);
   Octet v;
-  load_turned<X_TYPE>(p, row, mine, v);
+  input.load(mine, v);
 
   float scale = 1;
   if constexpr (FORM != TERMS && GROUP == 0) {
@@ -50,7 +51,7 @@ KERNEL(1024, 1) {
     // The whole warp must take each turn, so the bound is on its first octet.
     for (int first = mine + turn; first - 8 * lane < width; first += turn) {
       Octet later;
-      load_turned<X_TYPE>(p, row, first, later);
+      input.load(first, later);
       size = largest_in(later, size);
     }
     size = largest_among<32>(size);
@@ -61,7 +62,7 @@ KERNEL(1024, 1) {
   }
 
   for (int first = mine; first - 8 * lane < width; first += turn) {
-    if (first != mine) load_turned<X_TYPE>(p, row, first, v);
+    if (first != mine) input.load(first, v);
     if constexpr (GROUP > 0) {
       scale = scale_for(p, largest_among<GROUP / 8>(largest_in(v, 0)));
       if (first < width && (first & GROUP - 1) == 0) scales[first / max(GROUP, 1)] = scale;

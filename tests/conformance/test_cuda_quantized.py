@@ -127,9 +127,10 @@ def test_an_infinity_stays_one_and_spoils_only_its_row(cuda, m):
 @pytest.mark.parametrize(
     ("block", "m", "dtype", "kernels"),
     [
-        (64, 1, "float16", "gemm_quantized_tensor"),
+        (64, 1, "float16", "layer_row"),
+        (64, 2, "float16", "gemm_quantized_tensor"),
         (256, 2, "float32", "gemm_quantized_tensor"),
-        (None, 1, "float32", "gemm_quantized_tensor"),
+        (None, 1, "float32", "layer_row"),
         (4, 3, "float32", "quantized_input+gemm_quantized_tensor"),
         (64, 19, "float16", "quantized_input+gemm_quantized_tensor"),
         (768, 3, "bfloat16", None),

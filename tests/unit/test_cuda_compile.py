@@ -22,6 +22,7 @@ from linmat.plan.attention import Attend
 from linmat.plan.elementwise import Expression, copy
 from linmat.plan.fusion import Fused, Node
 from linmat.plan.gather import Put, Take
+from linmat.plan.prologue import WithPrologue
 from linmat.plan.quantized import QuantizedAffine
 from linmat.plan.reductions import reduce
 from linmat.plan.rotary import Rotate, RotateAndCache
@@ -75,6 +76,7 @@ def quantized_layers():
     for format, m, dtype, activation_bits, block in [
         (BlockFormat(4, 128), 32, float16, None, None),
         (table, 1, float32, None, 64),
+        (table, 2, float32, None, 64),
         (table, 200, bfloat16, None, 64),
         (table, 4096, float16, None, 64),
         (BlockFormat(3, 16, float16, None, "zeros"), 3, float32, None, None),
@@ -85,7 +87,10 @@ def quantized_layers():
         codes, high_codes = (View.dense(int32, (4096, 8 * bits)) if bits else None for bits in PLANES[format.bits])
         scales = View.dense(format.scale_dtype, (4096, format.groups(256) * format.numbers_per_group))
         operands = [View.dense(dtype, (m, 256)), codes, scales, None, block and View.dense(float16, (256,)), high_codes]
-        yield from op.specs([*operands, None], View.dense(dtype, (m, 4096)), Scratch(8))
+        prologue = [View.dense(float32, (256,)), operands[0]] if m <= 3 else [None, None]
+        op = WithPrologue(op, 1e-6, "silu") if prologue[0] else op
+        operands += [None, *filter(None, prologue)]
+        yield from op.specs(operands, View.dense(dtype, (m, 4096)), Scratch(10))
 
 
 def attention():

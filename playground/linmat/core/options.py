@@ -60,6 +60,14 @@ def finite(function: str, name: str, value: Any) -> float:
     raise ArgumentError(f"{function}: {name} is {value!r} but must be a finite real number.")
 
 
+def eps(function: str, value: Any) -> float:
+    """What a norm adds to the mean square."""
+    number = finite(function, "eps", value)
+    if not 0 <= number <= _MOST_FLOAT32:
+        raise ArgumentError(f"{function}: eps is {number} but must be 0 or more, and within the range of float32.")
+    return number
+
+
 def factor(function: str, name: str, value: Any, *operands: Any) -> float:
     """A number that kernels hold in the dtype of their sums, where it must not turn into 0 or infinity."""
     number = finite(function, name, value)

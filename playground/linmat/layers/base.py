@@ -11,11 +11,14 @@ import numpy as np
 
 from ..core import options
 from ..core.dtypes import DType
+from ..core.errors import ArgumentError
+from ..core.scalars import ACTIVATIONS
 from ..engine import hooks, host
 from ..engine.array import Array
 from ..engine.device import Device, DeviceLike, automatic, chosen, resolve
 from ..engine.saving import save_safetensors
 from ..plan.operation import Operation
+from ..plan.prologue import WithPrologue
 
 
 class Layer:
@@ -43,14 +46,24 @@ class Layer:
     def device(self) -> Device:
         return self._device
 
-    def _device_for(self, x: Any, residual: Any, out: Any) -> Device | None:
+    def _device_for(self, x: Any, residual: Any, out: Any, norm: Any = None, gate: Any = None) -> Device | None:
         """The layer's own, unless nobody chose it and it could not be waited for. None if the call is to be lazy."""
         options.required(type(self).__name__, x=x)
         if out is None and host.is_dask(x):
+            if norm is not None or gate is not None:
+                raise ArgumentError(
+                    f"{type(self).__name__}: x is a Dask array, which takes no norm or gate. Apply those to x first."
+                )
             return None
-        has_array = Array in (type(residual), type(out))
+        has_array = Array in (type(residual), type(out), type(norm), type(gate))
         stays = self._chosen or has_array or self._device.backend.can_block()
         return self._device if stays else resolve("cpu")
+
+    def _with_prologue(self, op: Any, eps: Any, activation: Any) -> WithPrologue:
+        kind = type(self).__name__
+        return WithPrologue(
+            op, options.eps(kind, eps), options.one_of(kind, "gate_activation", activation, ACTIVATIONS)
+        )
 
     def _lazily(self, op: Operation, operands: Sequence[Any], out_dtype: Any) -> Any:
         return hooks.dask_call(op, operands, out_dtype, self._device if self._asked else None)

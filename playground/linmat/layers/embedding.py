@@ -101,9 +101,18 @@ class Embedding(Layer):
         op = QuantizedTake("embedding", head._op.weight_shape, head._op.format, head._op.block, checked)
         return look_up(op, (codes, given, high_codes, scales, factors), ids, out, out_dtype, like=1)
 
-    def as_linear(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
+    def as_linear(
+        self,
+        x: Any,
+        *,
+        norm: Any = None,
+        eps: float = 1e-6,
+        residual: Any = None,
+        out: Any = None,
+        out_dtype: Any = None,
+    ) -> Any:
         """`x @ table.T`, [..., rows], as a `Linear` or a `QuantizedLinear` with that weight gives it."""
-        return self._head(x, residual=residual, out=out, out_dtype=out_dtype)
+        return self._head(x, norm=norm, eps=eps, residual=residual, out=out, out_dtype=out_dtype)
 
     def dequantize(self) -> NDArray:
         """The [rows, width] table that the layer stands for, as float32."""

@@ -118,15 +118,33 @@ class Linear(Layer):
             raise ShapeError(f"Linear: {name} has shape {values.shape} but {self._summary()} needs {shape}.")
         return self._own(values, source, data)
 
-    def __call__(self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None) -> Any:
-        """The result in the kind of `x`, with the promoted dtype of `x` and the weights."""
+    def __call__(
+        self,
+        x: Any,
+        *,
+        norm: Any = None,
+        eps: float = 1e-6,
+        gate: Any = None,
+        gate_activation: str = "silu",
+        residual: Any = None,
+        out: Any = None,
+        out_dtype: Any = None,
+    ) -> Any:
+        """The result in the kind of `x`, with the promoted dtype of `x` and the weights.
+
+        With `gate`, the layer's input is `x * gate_activation(gate)`. With `norm`, it is `rms_norm(x, norm, eps)`,
+        after any gate.
+        """
         weight, bias = self._weight, self._bias
-        device = self._device if type(x) in self._direct else self._device_for(x, residual, out)
+        device = self._device if type(x) in self._direct else self._device_for(x, residual, out, norm, gate)
         if device is None:
             return self._lazily(self._op, (x, weight, bias, residual), out_dtype)
         if recording.active and (record := recording.current()):
             record.require(lambda: self._weight is weight and self._bias is bias, f"the weight or bias of {self!r}")
-        return call(self._op, (x, weight.on(device), bias and bias.on(device), residual), out, out_dtype, None, 0)
+        op, operands = self._op, (x, weight.on(device), bias and bias.on(device), residual)
+        if norm is not None or gate is not None:
+            return call(self._with_prologue(op, eps, gate_activation), (*operands, norm, gate), out, out_dtype, None, 0)
+        return call(op, operands, out, out_dtype, None, 0)
 
     @property
     def weight(self) -> NDArray:

@@ -151,19 +151,33 @@ class QuantizedLinear(Layer):
         return self
 
     def __call__(
-        self, x: Any, *, residual: Any = None, out: Any = None, out_dtype: Any = None, precision: str = "full"
+        self,
+        x: Any,
+        *,
+        norm: Any = None,
+        eps: float = 1e-6,
+        gate: Any = None,
+        gate_activation: str = "silu",
+        residual: Any = None,
+        out: Any = None,
+        out_dtype: Any = None,
+        precision: str = "full",
     ) -> Any:
         """The result in the kind and dtype of `x`. Sums are float32.
 
-        `precision="fast"` lets a device round float32 input to 11 bits, as TF32 does.
+        With `gate`, the layer's input is `x * gate_activation(gate)`. With `norm`, it is `rms_norm(x, norm, eps)`,
+        after any gate. Both join the layer's kernels. `precision="fast"` lets a device round float32 input to 11 bits,
+        as TF32 does.
         """
         op = self._op
         if type(precision) is not str or precision != "full":
             op = op._replace(fast=options.allows_tf32(KIND, precision))
-        device = self._device if type(x) in self._direct else self._device_for(x, residual, out)
+        device = self._device if type(x) in self._direct else self._device_for(x, residual, out, norm, gate)
         if device is None:
             return self._lazily(op, (x, *self._parameters, residual), out_dtype)
         operands = (x, *[parameter and parameter.on(device) for parameter in self._parameters], residual)
+        if norm is not None or gate is not None:
+            return call(self._with_prologue(op, eps, gate_activation), (*operands, norm, gate), out, out_dtype, None, 0)
         return call(op, operands, out, out_dtype, None, 0)
 
     def _contents(self) -> Contents:

@@ -2,12 +2,15 @@
 
 A token becomes a row of `x`. Each block adds two things to that row: what attention gathers from the earlier tokens,
 and what a small network makes of the row alone. Activations are float32, whatever the weights are.
+
+A layer that is given a `norm`, a `gate` or a `residual` applies it within its own kernel, where a GPU would otherwise
+spend more time in starting kernels than in running them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +20,8 @@ from ..engine.device import Device
 from ..layers.embedding import Embedding
 from ..ops.attention import attention, rope_and_cache
 from ..ops.creation import empty, zeros
-from ..ops.elementwise import FUNCTIONS
-from ..ops.fusion import fuse
 from .config import Config
 from .parts import Norm, Projection
-
-silu = FUNCTIONS["silu"]
-
-
-@fuse
-def swiglu(gate: Any, up: Any) -> Any:
-    return silu(gate) * up
 
 
 class Batch:
@@ -40,7 +34,6 @@ class Batch:
         """How many rows of a cache count, once these tokens are in it."""
         self.frequencies: NDArray = np.array(config.frequencies)
         tokens, device = len(positions), positions.device
-        self.normed = empty((tokens, config.width), "float32", device)
         self.qkv = empty((tokens, config.heads + 2 * config.kv_heads, config.head_width), "float32", device)
         self.gathered = empty((tokens, config.heads, config.head_width), "float32", device)
         self.midway = empty((tokens, config.width), "float32", device)
@@ -66,7 +59,7 @@ class Block(NamedTuple):
 
     def attend(self, x: Array, cache: Array, batch: Batch, out: Array) -> None:
         config, qkv, tokens = batch.config, batch.qkv, len(x)
-        self.qkv(self.attention_norm(x, out=batch.normed), out=qkv.reshape(tokens, -1))
+        self.qkv(x, norm=self.attention_norm.on(x.device), eps=config.eps, out=qkv.reshape(tokens, -1))
         if self.query_norm and self.key_norm:
             queries, keys = qkv[:, : config.heads], qkv[:, config.heads : config.heads + config.kv_heads]
             self.query_norm(queries, out=queries)
@@ -84,8 +77,8 @@ class Block(NamedTuple):
 
     def feed_forward(self, x: Array, batch: Batch, out: Array) -> None:
         both, half = batch.gate_up, batch.config.mlp_width
-        self.gate_up(self.mlp_norm(x, out=batch.normed), out=both)
-        self.down(swiglu(both[:, :half], both[:, half:]), residual=x, out=out)
+        self.gate_up(x, norm=self.mlp_norm.on(x.device), eps=batch.config.eps, out=both)
+        self.down(both[:, half:], gate=both[:, :half], gate_activation="silu", residual=x, out=out)
 
 
 class Decoder(NamedTuple):
@@ -111,7 +104,7 @@ class Decoder(NamedTuple):
     def logits(self, x: Array, out: Array | None = None) -> Array:
         """[tokens, vocabulary], from the rows that `read` gave."""
         head = self.embedding.as_linear if self.head is None else self.head
-        scores: Array = head(self.norm(x), out=out)
+        scores: Array = head(x, norm=self.norm.on(x.device), eps=self.config.eps, out=out)
         return scores
 
     def __repr__(self) -> str:

@@ -13,6 +13,8 @@ from ..engine.device import Device
 from ..layers.embedding import Embedding
 from ..layers.quantize import quantize
 from ..ops.creation import asarray
+from ..ops.elementwise import FUNCTIONS
+from ..ops.rows import rms_norm
 from ..rounding import floats
 from ..rounding.calibration import Calibration
 from . import parts
@@ -56,7 +58,9 @@ class _Samples:
         def watched(name: str) -> Projection:
             layer = parts.joined(self._source.layers(name, index, device))
 
-            def run(x: Any, *, residual: Any = None, out: Any = None) -> Any:
+            def run(x: Any, *, norm: Any = None, gate: Any = None, out: Any, residual: Any = None, **_: Any) -> Any:
+                x = x if gate is None else x * FUNCTIONS["silu"](gate)
+                x = x if norm is None else rms_norm(x, norm, config.eps)
                 seen[name].add(x)
                 return layer(x, residual=residual, out=out)
 

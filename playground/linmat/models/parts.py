@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import NDArray, float32
 from ..engine.array import Array
+from ..engine.device import Device
 from ..layers.linear import Linear
 from ..layers.parameter import Parameter
 from ..layers.quantized import QuantizedLinear
@@ -17,8 +18,8 @@ from ..ops.rows import rms_norm
 Matrix = Linear | QuantizedLinear
 
 
-class Projection(Protocol):
-    def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any: ...
+Projection = Callable[..., Any]
+"""Called as a `Linear` is."""
 
 
 class Norm:
@@ -28,8 +29,12 @@ class Norm:
         self.weight = Parameter(np.array(weight, np.float32), float32)
         self.eps = eps
 
+    def on(self, device: Device) -> Array:
+        """The weight, for a layer's `norm`."""
+        return self.weight.on(device)
+
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        normed: Array = rms_norm(x, self.weight.on(x.device), self.eps, out=out)
+        normed: Array = rms_norm(x, self.on(x.device), self.eps, out=out)
         return normed
 
 
@@ -39,11 +44,11 @@ class SideBySide:
     def __init__(self, layers: Sequence[Matrix]) -> None:
         self.layers = layers
 
-    def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
-        assert residual is None
+    def __call__(self, x: Any, *, out: Any = None, **options: Any) -> Any:
+        assert options.get("residual") is None
         start = 0
         for layer in self.layers:
-            layer(x, out=out[:, start : start + layer.out_features])
+            layer(x, out=out[:, start : start + layer.out_features], **options)
             start += layer.out_features
         return out
 

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ..core import options
-from ..core.errors import ArgumentError
 from ..engine.call import call
 from ..engine.device import DeviceLike
 from ..plan.rows import Normalize
-
-_MAX_EPS = float(np.finfo(np.float32).max)
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, out_dtype: Any = None, device: DeviceLike = None) -> Any:
@@ -69,7 +64,5 @@ def rms_norm(
 
 def _checked(name: str, x: Any, axis: Any, eps: Any) -> Normalize:
     options.required(name, x=x)
-    eps = options.finite(name, "eps", eps)
-    if not 0 <= eps <= _MAX_EPS:
-        raise ArgumentError(f"{name}: eps is {eps} but must be 0 or more, and within the range of float32.")
+    eps = options.eps(name, eps)
     return Normalize(name, options.integer(name, "axis", axis), eps)

@@ -245,6 +245,19 @@ class QuantizedGemm:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """A layer's x becomes rms_norm(x · activation(gate), norm, eps), as far as `gate` and `norm` are set.
+
+    `gate` has the shape of x, and `norm` is (K,). If x and `out` have one half type, it may be rounded to that.
+    """
+
+    norm: View | None
+    eps: float
+    gate: View | None
+    activation: str
+
+
+@dataclass(frozen=True)
 class QuantizedLayer:
     """`product`, whose float `x` is first multiplied by `factors`, rotated in blocks, and rounded, as far as is set.
 
@@ -262,6 +275,8 @@ class QuantizedLayer:
     and an `out` of half types."""
     fits_float16: bool = False
     """Whether the weight in the original basis, and the bias, are known to lie in float16's range."""
+    prologue: Prologue | None = None
+    """It comes before all the rest. A backend with no kernel that joins it does the steps of `prologue.apart`."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ...core.dtypes import DType, bfloat16, bool_, float16, float32, float64, in
 from ...core.formats import MOST_TABLE_BITS, SHIFTS, BlockFormat
 from ...core.special import erfc_series
 from ...core.view import Shape, View
-from ...plan.specs import ROW_OPS, Attention, Gemm, Hadamard, Quantize, QuantizedGemm, Rope, RowOp
+from ...plan.specs import ROW_OPS, Attention, Gemm, Hadamard, Quantize, QuantizedGemm, QuantizedLayer, Rope, RowOp
 from ...plan.symbols import apply, pack
 
 MAX_BATCH_AXES = 6
@@ -94,6 +94,17 @@ def _dense_floats(view: View) -> View:
 def quantized_product(outline: Gemm, spec: QuantizedGemm) -> bytes:
     rows = (view and _dense_floats(view) for view in (spec.codes, spec.high_codes, spec.scales))
     return pack([*_product(outline, float32), *_format(spec.format, spec.group), *_operands([*rows, spec.x_scales])])
+
+
+def prologue(spec: QuantizedLayer, out: View) -> bytes:
+    first, x, block = spec.prologue, spec.product.x, spec.block or 1
+    assert first is not None
+    gate, out = (first.gate or x).insert_axis(0), out.insert_axis(0)
+    gating = _product(Gemm(gate, gate, out, activation=first.activation if first.gate else None), float32)
+    vectors = (view and view.insert_axis(0) for view in (first.norm, spec.factors))
+    return pack(
+        [*_doubles(apply(math.sqrt, first.eps), block**-0.5), *gating, *_integers(block), *_operands([x, *vectors])]
+    )
 
 
 def rounding(spec: Quantize) -> bytes:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ...core import ram
 from ...core.dtypes import NDArray
-from ...plan import hadamard, quantized
+from ...plan import hadamard, prologue, quantized
 from ...plan.specs import Gemm, Hadamard, QuantizedLayer, Scratch, Spec
 from ..protocol import Backend, Launch
 from . import deep
 from .kernels import in_numpy
-from .lower import Target, lower
+from .lower import Target, lower, with_prologue
 
 
 class CpuBackend(Backend):
@@ -39,7 +41,15 @@ class CpuBackend(Backend):
         if isinstance(spec, Hadamard) and spec.base is not None:
             return [launch for part in hadamard.unfused(spec, scratch) for launch in self.prepare(part, scratch)]
         if isinstance(spec, QuantizedLayer):
-            return [launch for part in quantized.unfused(spec, scratch) for launch in self.prepare(part, scratch)]
+            steps = self._layer(spec, scratch)
+            return [
+                one for step in steps for one in ([step] if isinstance(step, Launch) else self.prepare(step, scratch))
+            ]
         if isinstance(spec, Gemm) and (piece := deep.piece_length(spec, compiled=self.target is not None)):
             return [deep.in_pieces(spec, piece, scratch, self.prepare)]
         return in_numpy(spec, scratch) if self.target is None else lower(spec, self.target, scratch)
+
+    def _layer(self, spec: QuantizedLayer, scratch: Scratch) -> Iterator[Launch | Spec]:
+        if spec.prologue is None:
+            return quantized.unfused(spec, scratch)
+        return prologue.apart(spec, scratch) if self.target is None else with_prologue(spec, self.target, scratch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
@@ -13,9 +13,10 @@ import numpy as np
 from ...core import ram
 from ...core.dtypes import DType, NDArray, accumulator, float32
 from ...core.view import View, ceil_div
-from ...plan import hadamard, products
+from ...plan import hadamard, products, prologue
+from ...plan.bases import is_power_of_two
 from ...plan.rows import views_of as row_views
-from ...plan.specs import Attention, Gemm, Hadamard, Quantize, QuantizedGemm, Rope, RowOp, Scratch, Spec
+from ...plan.specs import Attention, Gemm, Hadamard, Quantize, QuantizedGemm, QuantizedLayer, Rope, RowOp, Scratch, Spec
 from ..protocol import Frozen, Launch
 from . import abi, lower_attention, lower_quantized, threads
 from .kernels import in_numpy
@@ -32,6 +33,9 @@ _PACKED_ROWS, _PACKED_HALF_ROWS = 3, 64
 _PACKED_BYTES = 16 << 10
 # A larger b comes from memory, which serves the dot kernel's several streams faster than the one of packed panels.
 _CACHED_BYTES = 16 << 20
+
+# What prologue.h rotates in one pass on every instruction set, and the longest row that it copies to scratch memory.
+_PROLOGUE_BLOCK, _PROLOGUE_ROW = 64, 1 << 24
 
 _FIRST_ORDERED = 128
 # A transform's results this large would not stay in the cache, and are written past it.
@@ -74,6 +78,19 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
     if isinstance(spec, Rope) and (wide := _precision(_floats(spec.out, spec.x, spec.keys))):
         return [lower_attention.rope(spec, wide, target.kernels)]
     return in_numpy(spec, scratch)
+
+
+def with_prologue(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Iterator[Launch | Spec]:
+    """One kernel for all that comes before the product."""
+    x, block = spec.product.x, spec.block or 1
+    assert spec.prologue is not None
+    fits = block <= _PROLOGUE_BLOCK and is_power_of_two(block) and x.shape[1] <= _PROLOGUE_ROW
+    if not fits or spec.prologue.activation not in abi.ACTIVATIONS:
+        yield from prologue.apart(spec, scratch)
+        return
+    with scratch.borrow(float32, x.shape) as prepared:
+        yield _launch(target.kernels, "prologue", float32, abi.prologue(spec, prepared))
+        yield prologue.rest(spec, prepared)
 
 
 def _floats(*views: View | None) -> list[View]:

@@ -13,8 +13,9 @@ from ...core.formats import padded
 from ...core.view import View, ceil_div
 from ...plan import quantized, slabs
 from ...plan.bases import is_power_of_two
+from ...plan.prologue import apart
 from ...plan.specs import QuantizedGemm, QuantizedLayer, Scratch, Spec
-from . import lower_packed, lower_quantized, packed_choice, tuning
+from . import lower_layer_row, lower_packed, lower_quantized, packed_choice, prologue, tuning
 from .kernel import Kernel, Source
 from .lower_packed import Tiled
 from .packed_choice import Problem
@@ -33,7 +34,13 @@ _RESIDENT_BYTES = 64 << 10
 
 
 def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
-    if target.capability < 80 or isinstance(target.forced, Packed) or spec.product.x.shape[1] > _LONGEST_ROW:
+    if _within_warp(spec.block) and lower_layer_row.suits(spec, target):
+        return iter([lower_layer_row.kernel(spec)])
+    tiled = target.capability >= 80 and not isinstance(target.forced, Packed)
+    tiled = tiled and spec.product.x.shape[1] <= _LONGEST_ROW
+    if spec.prologue and not (tiled and _joins_prologue(spec, target)):
+        return apart(spec, scratch)
+    if not tiled:
         return quantized.unfused(spec, scratch)
     if variant := _slabs_for(spec, target):
         decode = partial(lower_quantized.dequantize, factors=spec.factors, block=spec.block)
@@ -43,6 +50,16 @@ def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
 
 def _within_warp(length: int | None) -> bool:
     return length is None or (length <= _WARP_DEPTH and is_power_of_two(length))
+
+
+def _joins_prologue(spec: QuantizedLayer, target: Target) -> bool:
+    """Whether the first kernel is one that includes prologue.cuh."""
+    return _within_warp(spec.block) and _rounds_within_warp(spec) and not _slabs_for(spec, target)
+
+
+def _rounds_within_warp(spec: QuantizedLayer) -> bool:
+    product = spec.product
+    return spec.largest is None or int(product.x.shape[1]) <= product.group or _within_warp(product.group)
 
 
 def _between_halves(product: QuantizedGemm) -> bool:
@@ -62,7 +79,7 @@ def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
     product, k = spec.product, int(spec.product.x.shape[1])
     m = product.x.shape[0]
     may_narrow = spec.fast or _between_halves(product)
-    if spec.largest is not None and k > product.group and not _within_warp(product.group):
+    if not _rounds_within_warp(spec):
         for step in quantized.unfused(spec, scratch):
             yield _product(Tiled(step, k, int32), target) if isinstance(step, QuantizedGemm) else step
         return
@@ -73,11 +90,13 @@ def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
             spec = replace(spec, product=product, factors=None, block=None)
         x = product.x
         if spec.largest is None:
-            if spec.factors is None and spec.block is None and x.dtype.itemsize == 2 and x.has_runs(-1, 8):
+            if not (spec.factors or spec.block or spec.prologue) and x.dtype.itemsize == 2 and x.has_runs(-1, 8):
                 yield _product(Tiled(product, k, x.dtype), target)
                 return
             if rows := _resident_rows(x, target):
-                yield _product(Tiled(product, k, bfloat16, _TERMS, rows, spec.factors, spec.block), target)
+                yield _product(
+                    Tiled(product, k, bfloat16, _TERMS, rows, spec.factors, spec.block, spec.prologue), target
+                )
                 return
         operand = int32 if spec.largest is not None else float16 if may_narrow else bfloat16
         terms, groups = _TERMS if operand is bfloat16 else 1, ceil_div(k, product.group) if operand is int32 else 1
@@ -99,16 +118,17 @@ def _resident_rows(x: View, target: Target) -> int:
 def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | None, target: Target) -> Kernel:
     x = spec.product.x
     m, k = x.shape[0], int(x.shape[1])
+    inputs = prologue.inputs(x, spec.factors, spec.block, spec.prologue)
     source = Source.of(
         "quantized_input.cu",
-        lower_quantized.PACKED_ROLES,
-        **lower_quantized.turning(x, spec.factors, spec.block),
+        inputs.roles,
+        **inputs.defines,
         X_TYPE=x.dtype,
         FORM={int32: "CODES", float16: "HALF", bfloat16: "TERMS"}[operand],
         GROUP=spec.product.group if operand is int32 and k > spec.product.group else 0,
     )
-    roles = [lines, x, scales, *[None] * 5, spec.factors and spec.factors.insert_axis(0)]
-    scalars = {"count": padded(k), "depth": k, "alpha": spec.largest or 0}
+    roles = [lines, x, scales, *[None] * 5, *inputs.views]
+    scalars = {"count": padded(k), "depth": k, "alpha": spec.largest or 0, **inputs.scalars}
     return Kernel("quantized_input", source, roles, m, 32 * min(ceil_div(k, _WARP_DEPTH), 32), scalars)
 
 

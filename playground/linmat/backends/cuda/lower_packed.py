@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from ...core.dtypes import DType, bfloat16, float16, int32
 from ...core.view import View, ceil_div
-from ...plan.specs import QuantizedGemm
+from ...plan.specs import Prologue, QuantizedGemm
+from . import prologue
 from .expressions import activation
 from .kernel import Kernel, Source
-from .lower_quantized import PACKED_ROLES, decoder, turning
+from .lower_quantized import decoder
 from .tuning import PackedTile
 
 _PIECE = 64
@@ -31,9 +32,10 @@ class Tiled:
     """A half type, or int32 for words of codes."""
     terms: int = 1
     resident: int = 0
-    """If not 0, the most rows that `spec.x` has, which the kernel turns by `factors` and `block`."""
+    """If not 0, the most rows that `spec.x` has, which the kernel prepares as the next three say."""
     factors: View | None = None
     block: int | None = None
+    prologue: Prologue | None = None
 
     @property
     def groups(self) -> int:
@@ -115,7 +117,7 @@ def _fitted(work: Tiled, tile: PackedTile, room: int) -> PackedTile:
     return tile
 
 
-def _epilogue(spec: QuantizedGemm) -> dict[str, object]:
+def epilogue(spec: QuantizedGemm) -> dict[str, object]:
     defines: dict[str, object] = {"OUT_TYPE": spec.out.dtype, "OUT_IN_RUNS": int(spec.out.has_runs(-1, 4))}
     for name, view in (("BIAS", spec.bias), ("RESIDUAL", spec.residual)):
         defines |= {f"HAS_{name}": int(view is not None), f"{name}_TYPE": view.dtype if view else "float32"}
@@ -129,12 +131,13 @@ def kernel(work: Tiled, tile: PackedTile, room: int) -> Kernel:
     shared = max(_shared_bytes(work, tile), room // 2 + 1024 if tile.blocks == 1 else 0)
     shape = tile._replace(pairs=_has_pairs(work, tile))._asdict()
     assert work.operand in (float16, bfloat16, int32)
+    inputs = prologue.inputs(spec.x if work.resident else None, work.factors, work.block, work.prologue)
     source = Source.of(
         "gemm_quantized_tensor.cu",
-        PACKED_ROLES,
+        inputs.roles,
         **decoder(spec),
-        **_epilogue(spec),
-        **turning(spec.x if work.resident else None, work.factors, work.block),
+        **epilogue(spec),
+        **inputs.defines,
         **{field.upper(): int(value) for field, value in shape.items() if field != "resident"},
         **dict(zip(("LOW_STRIDE", "HIGH_STRIDE", "X_STRIDE"), _strides(work, tile), strict=True)),
         SHARED_BYTES=shared,
@@ -149,7 +152,6 @@ def kernel(work: Tiled, tile: PackedTile, room: int) -> Kernel:
         UNBROKEN=int(work.unbroken),
         ROW_SCALES=int(work.row_scales),
     )
-    factors = work.factors and work.factors.insert_axis(0)
     roles = [
         spec.out,
         spec.x,
@@ -159,9 +161,8 @@ def kernel(work: Tiled, tile: PackedTile, room: int) -> Kernel:
         spec.scales,
         spec.x_scales,
         spec.high_codes,
-        factors,
+        *inputs.views,
     ]
     blocks = (1 if work.resident else ceil_div(m, tile.lines // work.terms)) * ceil_div(n, tile.cols) * tile.splits
-    return Kernel(
-        tile.name, source, roles, blocks, tile.threads, {"count": work.groups, "depth": work.depth}, 1, shared
-    )
+    scalars = {"count": work.groups, "depth": work.depth, **inputs.scalars}
+    return Kernel(tile.name, source, roles, blocks, tile.threads, scalars, 1, shared)

@@ -46,9 +46,11 @@ def _function(name: str, integer: bool) -> Function:
     return Function(_function_name(name, integer), parameters, result, expression, tuple(sorted(helpers)))
 
 
-def activation(name: str | None) -> dict[str, Any]:
-    """For epilogue.wgsl."""
-    return {"FUNCTIONS": [] if name is None else [_function(name, integer=False)]}
+def activation(name: str | None, gate: str | None = None) -> dict[str, Any]:
+    """For epilogue.wgsl, and with the activation of a `gate`, for prologue.wgsl."""
+    functions = {each: _function(each, integer=False) for each in (name, gate) if each}
+    slots = {"ACTIVATION": name and functions[name].name, "GATE": gate and functions[gate].name}
+    return {"FUNCTIONS": list(functions.values()), **slots}
 
 
 def combining(name: str, integer: bool) -> dict[str, Any]:

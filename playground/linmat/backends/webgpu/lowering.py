@@ -32,6 +32,7 @@ from . import (
     lower_fwht,
     lower_gather,
     lower_gemm,
+    lower_layer,
     lower_quantized,
     lower_reductions,
     lower_rope,
@@ -53,8 +54,8 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> Iterator[Kernel]:
         case QuantizedLayer():
             return (
                 kernel
-                for part in lower_quantized.layer(spec, target, scratch)
-                for kernel in lower(part, target, scratch)
+                for step in lower_layer.steps(spec, target, scratch)
+                for kernel in ([step] if isinstance(step, Kernel) else lower(step, target, scratch))
             )
         case QuantizedGemm():
             return lower_quantized.product(spec, target, scratch)
