@@ -70,6 +70,44 @@ def test_calibrated_models_with_packed_embeddings_load(kind, tmp_path):
     assert logits(auto(kind).from_pretrained(tmp_path / "second")).equal(logits(model))
 
 
+@pytest.mark.parametrize("embedding_bits", [None, 8])
+@pytest.mark.parametrize("part", ["model", "model.layers", "lm_head"])
+def test_a_model_of_which_only_a_part_was_given_saves_and_loads(part, embedding_bits, tmp_path):
+    model = tiny("qwen2")
+    model.set_submodule(part, lt.quantize(model.get_submodule(part), embedding_bits=embedding_bits))
+    model.save_pretrained(tmp_path)
+    assert logits(auto("qwen2").from_pretrained(tmp_path)).equal(logits(model))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_tying_again_keeps_a_packed_table(kind, tmp_path):
+    model = lt.quantize(tiny(kind), embedding_bits=8)
+    expected = logits(model)
+    model.save_pretrained(tmp_path)
+    for each in (model, auto(kind).from_pretrained(tmp_path)):
+        each.tie_weights()
+        each.init_weights()
+        assert logits(each).equal(expected)
+
+
+def test_loading_leaves_markers_out_of_a_models_own_initialisation(tmp_path):
+    config = transformers.RwkvConfig(vocab_size=96, hidden_size=64, num_hidden_layers=2, rescale_every=0)
+    model = lt.quantize(transformers.RwkvForCausalLM(config).eval())
+    model.save_pretrained(tmp_path)
+    assert logits(auto("rwkv").from_pretrained(tmp_path)).equal(logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_layer_with_no_outputs_has_a_weight():
+    assert lt.quantize(nn.Linear(64, 0)).weight.clone().shape == (0, 64)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_left_with_a_warning():
+    with pytest.warns(UserWarning, match="ScriptModule is no linear layer"):
+        lt.quantize(torch.jit.script(nn.Sequential(nn.Linear(64, 4))))
+
+
 def test_quantization_config_and_loading_without_linmat(tmp_path, monkeypatch):
     tiny("llama").save_pretrained(tmp_path / "floats")
     model = auto("llama").from_pretrained(tmp_path / "floats", quantization_config=lt.LinmatConfig(bits=8))
@@ -87,7 +125,7 @@ def test_the_quantiser_registers_when_transformers_comes_second(monkeypatch):
 
     called = []
     monkeypatch.setattr(registration, "pretrained", lambda: called.append(True))
-    spec = registration._AfterRegistry().find_spec("transformers.quantizers.auto", transformers.quantizers.__path__)
+    spec = registration._AfterLoading().find_spec("transformers.quantizers.auto", transformers.quantizers.__path__)
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
     assert called == [True]
 
@@ -103,7 +141,7 @@ def test_accelerates_hooks_before_and_after():
 def test_resizing_says_what_to_do_and_changes_nothing():
     model = lt.quantize(tiny("llama"))
     with pytest.raises(lm.ArgumentError, match="Resize before"):
-        model.resize_token_embeddings(100)
+        model.resize_token_embeddings(100, None, False)
     assert model.resize_token_embeddings(96).weight.shape == (96, 64)
     assert lt.quantize(tiny("llama"), skip="lm_head").resize_token_embeddings(100).num_embeddings == 100
 

@@ -8,8 +8,9 @@ otherwise fill the missing weights with random numbers.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -98,6 +99,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                     self._found.append((path, leaf, source, shape))
                     module = model.get_submodule(path)
                     setattr(module, leaf, nn.Parameter(getattr(module, leaf).new_empty(MARKER_SHAPE)))
+                    if leaf == "weight":
+                        # A model's own initialisation, such as RWKV's, may take the marker for a matrix.
+                        module._is_hf_initialized = True
                     break
         leaves = "|".join(sorted({leaf for held in self._keys.values() for leaf in held} - {"bias"}))
         known = model._keys_to_ignore_on_load_unexpected or ()
@@ -156,12 +160,36 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return module
 
 
-def adopt(model: Any, options: dict[str, Any]) -> None:
-    """Makes a transformers model that holds quantised layers save them as such."""
+def adopt(model: nn.Module, options: dict[str, Any]) -> None:
+    """Makes each transformers model in `model` that holds quantised layers save them as such."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for module in model.modules():
+        if isinstance(module, kind) and any(isinstance(inner, QuantizedLinear) for inner in module.modules()):
+            _adopt(module, options)
+
+
+def adopt_when_saved(kind: Any) -> None:
+    """`quantize` cannot find the model around the part that it is given, so `save_pretrained` has to look."""
+    save = kind.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        adopt(self, {})
+        return save(self, *args, **kwargs)
+
+    kind.save_pretrained = save_pretrained
+
+
+def _adopt(model: Any, options: dict[str, Any]) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer = Quantizer(LinmatConfig(**options))
     # Checkpoints' older layouts split and merge float weights, which codes cannot follow.
     model._weight_conversions = []
+    # `tie_weights` looks for parameters, and a packed table is shared without them.
+    floats, ties = dict(model.named_parameters(remove_duplicate=False)), getattr(model, "all_tied_weights_keys", {})
+    kept = {target: source for target, source in ties.items() if target in floats and source in floats}
+    if kept != ties:
+        model._tied_weights_keys, model.all_tied_weights_keys = kept, dict(kept)
     try:
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     except NotImplementedError:
@@ -170,7 +198,9 @@ def adopt(model: Any, options: dict[str, Any]) -> None:
         model.resize_token_embeddings = partial(_resize, ends[0])
 
 
-def _resize(embedding: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, **_: Any) -> Any:
+def _resize(
+    embedding: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+) -> Any:
     """transformers would resize the embedding and then fail at the head, which leaves the model broken."""
     if new_num_tokens in (None, embedding.num_embeddings) and not embedding.num_embeddings % (pad_to_multiple_of or 1):
         return embedding

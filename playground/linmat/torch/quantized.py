@@ -105,6 +105,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         # Not persistent: they are in the kernels' layout, and a state is in the stable one of docs/formats.md.
         for name, parameter in zip(_BUFFERS, layer._parameters, strict=True):
             values = None if parameter is None else torch.tensor(parameter.bits, device=self._like.device)
+            if values is not None and not values.numel():
+                # NumPy gives an empty array strides of 0, with which PyTorch cannot view its bytes.
+                values = values.new_empty(values.shape)
             # accelerate expects a tensor under each name that is not persistent.
             self.register_buffer(name, values, persistent=values is None)
 

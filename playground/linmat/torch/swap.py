@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -165,8 +164,10 @@ def quantize(
         for name in places[old]:
             standins.put(model, name, new)
     _turn_off_fused_encoders(model)
-    model.register_load_state_dict_pre_hook(_as_tensors)
-    _tell_transformers(model, {"bits": int(bits), "group_size": group_size and int(group_size)})
+    if not isinstance(model, torch.jit.ScriptModule):
+        model.register_load_state_dict_pre_hook(_as_tensors)
+    if registration.is_possible():
+        registration.pretrained().adopt(model, {"bits": int(bits), "group_size": group_size and int(group_size)})
     reports.warn_of_large(model, skipped, keeps_embeddings)
     return model
 
@@ -193,13 +194,6 @@ def _as_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -
             state[key] = host.to_torch(value._host_bits().copy(), value.dtype)
         elif key.startswith(prefix) and isinstance(value, np.ndarray):
             state[key] = torch.from_numpy(value.copy())
-
-
-def _tell_transformers(model: nn.Module, given: dict[str, Any]) -> None:
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for module in model.modules():
-        if isinstance(module, kind) and any(isinstance(inner, QuantizedLinear) for inner in module.modules()):
-            registration.pretrained().adopt(module, given)
 
 
 def _check_all(linears: dict[nn.Module, str], check: Callable[[nn.Module], object]) -> None:
