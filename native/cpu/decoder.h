@@ -14,6 +14,8 @@ typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
 // What a kernel is compiled for. The rest of a format costs a branch for each group at most.
 typedef struct {
     int low_bits, high_bits, has_table;
+    // See dot_bytes.h.
+    int vnni;
 } Kind;
 
 // Runs `statement` with KIND as a constant.

@@ -28,11 +28,27 @@ INLINE mask dot_pairs(pairs a, pairs b) {
 INLINE pairs signed_pairs(bytes all, int odd) { return (pairs)((pair_bits)all << (odd ? 0 : 8)) >> 8; }
 INLINE pairs unsigned_pairs(bytes all, int odd) { return (pairs)(odd ? (pair_bits)all >> 8 : (pair_bits)all & 0xFF); }
 
-// x86 multiplies bytes without widening them, but into 16-bit sums. All the fields of a word fit there unless its
-// levels take a whole byte.
+// Most processors with AVX-512 have VNNI, which adds a lane's four products to its sum in one instruction.
+// Nothing else needs it, so only the kernels for rounded inputs are compiled both ways.
+#ifdef __AVX512BW__
+INLINE int uses_vnni(void) { return has_vnni(); }
+
+INLINE mask add_dot_bytes(mask sums, bytes levels, vec inputs) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(inputs));
+    return sums;
+}
+#else
+INLINE int uses_vnni(void) { return 0; }
+INLINE mask add_dot_bytes(mask sums, bytes levels, vec inputs) { __builtin_unreachable(); }
+#endif
+
+INLINE Kind with_vnni(Kind kind) { return (Kind){kind.low_bits, kind.high_bits, kind.has_table, 1}; }
+
+// Otherwise x86 multiplies bytes without widening them, but into 16-bit sums. All the fields of a word fit there unless
+// its levels take a whole byte.
 INLINE int multiplies_bytes(Kind kind) {
 #if defined(__AVX2__)
-    return bias_of(kind) < 128;
+    return kind.vnni || bias_of(kind) < 128;
 #else
     return 0;
 #endif
@@ -58,14 +74,14 @@ INLINE mask arrange_bytes(Kind kind, vec *to, int field, bytes inputs) {
     return dot_pairs(signed_pairs(inputs, 0) + signed_pairs(inputs, 1), (pairs){0} + 1);
 }
 
-INLINE mask dot_levels(Kind kind, const Table *table, Codes codes, const vec *arranged) {
+INLINE mask add_dot_levels(Kind kind, const Table *table, mask sums, Codes codes, const vec *arranged) {
     pairs narrow_sums = {0};
-    mask sums = {0};
     UNROLL for (int field = 0; field < fields_of(kind); field++) {
         bytes levels = level_bytes(kind, table, codes, field);
-        if (multiplies_bytes(kind)) narrow_sums += dot_byte_pairs(levels, (bytes)arranged[field]);
+        if (kind.vnni) sums = add_dot_bytes(sums, levels, arranged[field]);
+        else if (multiplies_bytes(kind)) narrow_sums += dot_byte_pairs(levels, (bytes)arranged[field]);
         else UNROLL for (int odd = 0; odd < 2; odd++)
             sums += dot_pairs(unsigned_pairs(levels, odd), (pairs)arranged[2 * field + odd]);
     }
-    return multiplies_bytes(kind) ? dot_pairs(narrow_sums, (pairs){0} + 1) : sums;
+    return multiplies_bytes(kind) && !kind.vnni ? sums + dot_pairs(narrow_sums, (pairs){0} + 1) : sums;
 }

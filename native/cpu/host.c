@@ -28,6 +28,14 @@ EXPORT int lm_level(void) {
     if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
     return has(saved, 0xE0) && has(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL) ? 2 : 1;
 }
+
+// For a processor of level 2. The answer is kept, since in a virtual machine the question takes microseconds.
+int has_vnni(void) {
+    static _Atomic int known = -1;
+    unsigned a, b, c, d;
+    if (known < 0) known = __get_cpuid_count(7, 0, &a, &b, &c, &d) && has(c, bit_AVX512VNNI);
+    return known;
+}
 #else
 EXPORT int lm_level(void) { return 0; }
 #endif

@@ -116,6 +116,9 @@ typedef const struct Buffers *Buffers;
 // The first byte of the array at `slot`.
 char *buffer_at(Buffers buffers, isize slot);
 
+// Only on x86-64.
+int has_vnni(void);
+
 INLINE isize min(isize a, isize b) { return a < b ? a : b; }
 INLINE isize max(isize a, isize b) { return a > b ? a : b; }
 INLINE isize magnitude(isize a) { return a < 0 ? -a : a; }

@@ -117,7 +117,8 @@ INLINE void arrange_codes(Kind kind, const Stream *s, isize row, char *scratch) 
 static void arrange_task(const void *context, isize first, isize last, char *scratch) {
     const Stream *s = context;
     for (isize row = first; row < last; row++) {
-        if (s->a_scales.data) WITH_KIND(*s->format, arrange_codes(KIND, s, row, scratch))
+        if (s->a_scales.data && uses_vnni()) WITH_KIND(*s->format, arrange_codes(with_vnni(KIND), s, row, scratch))
+        else if (s->a_scales.data) WITH_KIND(*s->format, arrange_codes(KIND, s, row, scratch))
         else if (s->format->low_bits == 2) arrange_reals(16, s, row, (real *)scratch);
         else if (s->format->low_bits == 4) arrange_reals(8, s, row, (real *)scratch);
         else arrange_reals(4, s, row, (real *)scratch);
@@ -177,7 +178,8 @@ INLINE void start_run(Shape shape, RunSums *sums, const vec *extras, isize pitch
 INLINE void add_step(Kind kind, Shape shape, const Table *table, RunSums *sums, Codes codes, const vec *a,
                      isize pitch) {
     if (shape.integer) {
-        UNROLL for (int i = 0; i < shape.rows; i++) sums->integers[i] += dot_levels(kind, table, codes, a + i * pitch);
+        UNROLL for (int i = 0; i < shape.rows; i++)
+            sums->integers[i] = add_dot_levels(kind, table, sums->integers[i], codes, a + i * pitch);
         return;
     }
     UNROLL for (int index = 0; index < 4 * fields_of(kind); index++) {
@@ -270,9 +272,11 @@ INLINE void code_rows(Kind kind, int integer, int rows, const Stream *s, const C
     TILES(0, 0);
 }
 
-#define CODE_ROWS_FUNCTION(name, integer, rows)                                           \
-    NO_INLINE void name(const Stream *s, const Columns *columns, real *sums, isize row) { \
-        WITH_KIND(*s->format, code_rows(KIND, integer, rows, s, columns, sums, row))      \
+#define CODE_ROWS_FUNCTION(name, integer, rows)                                                     \
+    NO_INLINE void name(const Stream *s, const Columns *columns, real *sums, isize row) {           \
+        if (integer && uses_vnni())                                                                 \
+            WITH_KIND(*s->format, code_rows(with_vnni(KIND), integer, rows, s, columns, sums, row)) \
+        else WITH_KIND(*s->format, code_rows(KIND, integer, rows, s, columns, sums, row))           \
     }
 CODE_ROWS_FUNCTION(one_real_row, 0, 1)
 CODE_ROWS_FUNCTION(two_real_rows, 0, 2)
@@ -345,7 +349,7 @@ EXPORT int KERNEL(quantized_dot)(const QuantizedProduct *plan, Buffers buffers) 
         .low.columns = matrix_of(&plan->codes, &p->batch, 0, buffers),
         .high.columns = matrix_of(&plan->high_codes, &p->batch, 0, buffers),
     };
-    Kind kind = {format->low_bits, format->bits - format->low_bits, format->has_table};
+    Kind kind = {format->low_bits, format->bits - format->low_bits, format->has_table, uses_vnni()};
     isize per_word = 4 * fields_of(kind), span = LANES * per_word;
     s.groups = ceil_div(p->k, format->group);
     s.steps = ceil_div(p->k, span);
