@@ -1,15 +1,8 @@
 // Many rows of floats times packed weights: the tiled product, on panels that are decoded once for a block of rows.
 #pragma once
 
-#include "decoder.h"
-#include "product_tiled.h"
-
-typedef struct {
-    // The blocks point at this, which leads back to the rest.
-    QuantizedProduct plan;
-    Table table;
-    Matrix low, high, numbers;
-} Unpacker;
+#include "quantized_laps.h"
+#include "unpacker.h"
 
 // A panel's share of a weight, turned so that each of its columns has a lane. Each has room for one spare vector.
 typedef struct {
@@ -26,14 +19,6 @@ INLINE void fetch_next(Matrix rows, isize first, isize count, isize col) {
         for (uintptr_t line = start & -CACHE_LINE; line < start + count * rows.col_step; line += CACHE_LINE)
             prefetch(line);
     }
-}
-
-// Turns `count` elements, from `first` on, of the weight's rows `col` and up.
-INLINE void turn(real *to, Matrix rows, isize all_rows, isize first, isize count, isize col, isize cols) {
-    Matrix part = from(rows, col, first);
-    // Whole vectors turn many times faster, and may reach into the next rows if there are any.
-    isize whole = round_up(count, LANES), left = (all_rows - col - cols + 1) * rows.row_step - first * rows.col_step;
-    pack_panel(to, flipped(part), whole * rows.col_step <= left ? whole : count, cols);
 }
 
 INLINE void decode_lines(Kind kind, int shifted, const Unpacker *u, real *panel, const Turned *turned, isize k,
@@ -104,5 +89,8 @@ EXPORT int KERNEL(quantized_tiled)(const QuantizedProduct *plan, Buffers buffers
         matrix_of(&plan->high_codes, batch, 0, buffers),
         matrix_of(&plan->scales, batch, 0, buffers),
     };
+#if VECTOR_BYTES > 16
+    if (suits_laps(&plan->product)) return run_laps(&unpacker, buffers);
+#endif
     return run_tiled(&unpacker.plan.product, buffers, NULL, unpack_panel);
 }

@@ -37,6 +37,12 @@ def cpu(request):
         (6, 640, 47, 128),
         (67, 96, 1030, 32),
         (197, 320, 19, 64),
+        (4, 127, 31, None),
+        (8, 128, 32, 32),
+        (9, 129, 33, None),
+        (21, 513, 5, None),
+        (256, 1056, 3, 32),
+        (257, 288, 33, 32),
     ],
 )
 def test_exact_on_integers(cpu, rng, monkeypatch, bits, kernel, activation_bits, m, k, n, group_size):
@@ -56,11 +62,11 @@ def test_exact_on_integers(cpu, rng, monkeypatch, bits, kernel, activation_bits,
 
 @pytest.mark.parametrize("kind", EVERY_KIND, ids=str)
 def test_every_kind_of_format_at_every_kind_of_group(cpu, rng, kind):
-    """7 rows take each height of the dot kernel's tiles, and 13 go to the tiled kernel."""
-    for group_size, k in [(16, 40), (32, 256), (48, 300), (64, 384), (128, 384), (256, 520), (None, 77)]:
+    """3 and 6 rows take each height of the dot kernel's tiles, 13 go in laps, and 257 in panels."""
+    for group_size, k in [(16, 40), (32, 256), (48, 300), (64, 384), (128, 384), (256, 520), (96, 1100), (None, 77)]:
         format = kind._replace(group_size=group_size, scale_dtype="float32" if k == 384 else "float16")
         layer, w = random_layer(rng, format, 19, k, cpu)
-        for x in (integers(rng, 7, k), integers(rng, 13, k)):
+        for x in (integers(rng, m, k) for m in (3, 6, 13, 257)):
             assert_exact(layer(x), product(x, w.T))
         if (group_size or 32) % 32 == 0:
             layer, w = random_layer(rng, format, 19, k, cpu, activation_bits=8)
@@ -84,7 +90,7 @@ def test_a_long_row_does_not_overflow_its_integer_sums(cpu):
     assert_exact(layer(x), [[96.0 * 64 * (k - 2)]])
 
 
-@pytest.mark.parametrize(("m", "activation_bits"), [(1, None), (7, None), (100, None), (1, 8), (101, 8)])
+@pytest.mark.parametrize(("m", "activation_bits"), [(1, None), (7, None), (100, None), (260, None), (1, 8), (101, 8)])
 def test_threads_change_no_bit(cpu, rng, m, activation_bits):
     w, x = normal(rng, 1031, 1024), normal(rng, m, 1024)
     layer = lm.QuantizedLinear.from_weights(w, activation_bits=activation_bits, activation="gelu", device=cpu)

@@ -69,7 +69,7 @@ def lower(spec: Spec, target: Target, scratch: Scratch) -> list[Launch]:
     if isinstance(spec, RowOp) and _shares_vectors(spec) and (wide := _precision(row_views(spec).values())):
         return [_launch(target.kernels, "normalize", wide, abi.normalization(spec))]
     if isinstance(spec, QuantizedGemm) and spec.x.shape[-1]:
-        kernel = lower_quantized.kernel_for(spec, target.forced)
+        kernel = lower_quantized.kernel_for(spec, target.forced, target.kernels.name)
         return [_launch(target.kernels, kernel, float32, lower_quantized.plan_of(spec))]
     if isinstance(spec, Quantize):
         return [_launch(target.kernels, "quantize", float32, lower_quantized.rounding_of(spec))]

@@ -11,17 +11,18 @@ from ...plan.specs import Gemm, Quantize, QuantizedGemm
 from . import abi
 
 # Up to this many rows of floats, decoding the weights in registers beats unpacking panels of them.
-_DOT_ROWS = 10
+_DOT_ROWS, _DOT_ROWS_AVX2 = 10, 6
 # The kernels count a row's bits in a signed word.
 _LONGEST_ROW = sys.maxsize // 32
 
 
-def kernel_for(spec: QuantizedGemm, forced: str | None) -> str:
+def kernel_for(spec: QuantizedGemm, forced: str | None, variant: str) -> str:
     if spec.x_scales is not None:
         return "quantized_dot"
     if forced in ("dot", "tiled"):
         return f"quantized_{forced}"
-    return "quantized_dot" if spec.out.shape[0] <= _DOT_ROWS else "quantized_tiled"
+    most = _DOT_ROWS_AVX2 if variant == "avx2" else _DOT_ROWS
+    return "quantized_dot" if spec.out.shape[0] <= most else "quantized_tiled"
 
 
 def _require_short(width: int) -> None:
