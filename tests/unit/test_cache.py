@@ -119,3 +119,17 @@ def test_a_mac_flushes_the_drive_itself_where_it_can(tmp_path, monkeypatch, refu
     assert full.call_args.args[1] == 51
     assert plain.called == (refusal is not None)
     assert (tmp_path / "layer").read_bytes() == b"whole"
+
+
+def test_a_mac_whose_drive_fails_keeps_the_old_file(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    (tmp_path / "layer").write_bytes(b"old")
+    with (
+        mock.patch.object(fcntl, "fcntl", side_effect=OSError(errno.EIO, "the drive failed")),
+        pytest.raises(OSError, match="the drive failed"),
+        replacing(tmp_path / "layer", durable=True) as file,
+    ):
+        file.write(b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

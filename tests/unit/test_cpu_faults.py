@@ -1,6 +1,9 @@
 """Faults on the CPU: no memory, Ctrl-C, fork and exit. test_cpu_library.py has kernels that do not build or load."""
 
+import ctypes
+import struct
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +23,32 @@ lm.set_num_threads(3)
 """
 
 
+def pretend(monkeypatch, system):
+    monkeypatch.setattr(ram, "sys", SimpleNamespace(platform=system, maxsize=sys.maxsize))
+
+
+def test_a_mac_refuses_more_than_twice_its_memory(monkeypatch):
+    pretend(monkeypatch, "darwin")
+    monkeypatch.setattr(ram, "os", SimpleNamespace(sysconf={"SC_PHYS_PAGES": 1 << 16, "SC_PAGE_SIZE": 1 << 14}.get))
+    assert lm.empty(3 << 27, device="cpu").nbytes == 3 << 29
+    with pytest.raises(lm.OutOfMemoryError, match="limit of 2,147,483,648 set by this machine"):
+        lm.empty(1 << 30, device="cpu")
+
+
+def test_windows_refuses_more_than_its_commit_limit(monkeypatch):
+    def report(status):
+        # dwLength, dwMemoryLoad, and the total and free bytes of memory, of the page file and of the address space.
+        assert struct.unpack_from("I", status) == (ctypes.sizeof(status),) == (struct.calcsize("2I7Q"),)
+        struct.pack_into("2I7Q", status, 0, 64, 50, 2 << 30, 1 << 30, 3 << 30, 1 << 29, 1 << 47, 1 << 46, 0)
+        return 1
+
+    pretend(monkeypatch, "win32")
+    windll = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=report))
+    monkeypatch.setattr(ctypes, "windll", windll, raising=False)
+    with pytest.raises(lm.OutOfMemoryError, match="limit of 3,221,225,472 set by this machine"):
+        lm.empty(1 << 30, device="cpu")
+
+
 @pytest.mark.parametrize(
     ("container", "says"),
     [("max", "3,221,225,472 set by this machine"), ("1073741824", "2,147,483,648 set by this container")],
@@ -27,6 +56,7 @@ lm.set_num_threads(3)
 def test_more_than_the_machine_has_is_refused_though_linux_might_grant_it(tmp_path, monkeypatch, container, says):
     (tmp_path / "meminfo").write_text("MemTotal:  2097152 kB\nSwapTotal: 1048576 kB\n")
     (tmp_path / "limit").write_text(f"{container}\n")
+    pretend(monkeypatch, "linux")
     monkeypatch.setattr(ram, "_MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(ram, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "limit"))
     assert lm.empty(1 << 28, device="cpu").nbytes == 1 << 30

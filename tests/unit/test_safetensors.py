@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import stat
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -77,10 +78,10 @@ def test_a_full_disk_or_ctrl_c_leaves_the_old_file(path, monkeypatch):
     before = path.read_bytes()
     for fault in (OSError(errno.ENOSPC, "full"), KeyboardInterrupt()):
 
-        def fail(_, fault=fault):
+        def fail(*_, fault=fault):
             raise fault
 
-        monkeypatch.setattr("os.fsync", fail)
+        monkeypatch.setattr("fcntl.fcntl" if sys.platform == "darwin" else "os.fsync", fail)
         with pytest.raises(type(fault)):
             lm.save_safetensors(path, {"a": np.ones(2)})
         assert [file.read_bytes() for file in path.parent.iterdir()] == [before]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _ABANDONED_SECONDS = 24 * 3600
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 
 
 @contextmanager
@@ -92,11 +93,14 @@ def _reach_the_disk(file: BinaryIO) -> None:
         import fcntl
 
         # There fsync stops at the drive's cache. Some file systems have only that.
-        with suppress(OSError):
+        try:
             fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
             return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
     try:
         os.fsync(file.fileno())
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        if error.errno not in _UNSUPPORTED:
             raise
