@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +20,8 @@ from . import mock_cuda
 if sys.platform == "darwin":
     pytest.skip("there is no CUDA for macOS", allow_module_level=True)
 
-from linmat.backends.cuda import compiler, launcher, memory
+from linmat.backends import cuda
+from linmat.backends.cuda import compiler, cublaslt, launcher, memory
 from linmat.interop import capsule
 
 IMAGE = compiler.image
@@ -200,9 +203,9 @@ def test_a_quantised_row_past_32_bit_indexing_is_refused(mock, monkeypatch):
     monkeypatch.setattr("linmat.backends.cuda.lower_layer._LONGEST_ROW", 64)
     monkeypatch.setattr("linmat.backends.cuda.lower_quantized._LONGEST_ROW", 100)
     for bits in (None, 8):
-        layer = lm.QuantizedLinear.from_weights(np.ones((1, 128)), activation_bits=bits, device=mock.device)
+        layer = lm.QuantizedLinear.from_weights(np.ones((1, 4096)), activation_bits=bits, device=mock.device)
         with pytest.raises(lm.OutOfMemoryError, match="limit of 100 that 32-bit indexing"):
-            layer(ones(mock, 128))
+            layer(ones(mock, 4096))
 
 
 def test_signs_in_shared_memory_are_checked_on_every_call(mock):
@@ -233,3 +236,43 @@ def test_exports_follow_dlpack(mock):
             x.__dlpack__(**request)
     with pytest.raises(lm.ArgumentError, match="stream is -2"):
         x.__dlpack__(stream=-2)
+
+
+def test_a_tensor_is_imported_while_another_card_is_pytorchs_current_one(mock, monkeypatch):
+    current, x = [1], ones(mock, 2, 3)
+
+    class Tensor:
+        __dlpack_device__, requires_grad = x.__dlpack_device__, False
+
+        def is_neg(self):
+            return False
+
+        def __dlpack__(self, **request):
+            if current[-1] != 0:
+                raise BufferError("not on the current card")
+            return x.__dlpack__(**request)
+
+    @contextmanager
+    def on_card(ordinal):
+        current.append(ordinal)
+        yield
+        current.pop()
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=SimpleNamespace(device=on_card)))
+    assert lm.from_dlpack(Tensor()).shape == (2, 3)
+    assert current == [1]
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"),
+    [(12040, r"pip uninstall nvidia-cuda-nvrtc nvidia-cublas and then .*cuda12"), (11080, r"Update the driver\.$")],
+)
+def test_the_advice_for_an_older_driver_leads_somewhere(monkeypatch, version, advice):
+    from cuda.bindings import driver
+
+    for name, results in {"cuInit": (), "cuDeviceGetCount": (1,), "cuDriverGetVersion": (version,)}.items():
+        monkeypatch.setattr(driver, name, lambda *_, results=results: (driver.CUresult.CUDA_SUCCESS, *results))
+    monkeypatch.setattr(compiler, "version", lambda: (13, 0))
+    monkeypatch.setattr(cublaslt, "library", lambda: None)
+    with pytest.raises(lm.DeviceError, match=advice):
+        cuda._cards()

@@ -5,6 +5,8 @@ NumPy makes and frees our capsules, and we correct what it cannot know: bfloat16
 
 from __future__ import annotations
 
+import sys
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -87,11 +89,14 @@ def _from_cuda(x: Any, ordinal: int) -> Array:
         raise ArgumentError("from_dlpack: x is negated lazily, which DLPack cannot say. Pass x.resolve_neg().")
     # The producer makes this stream wait for its own.
     stream = cuda_backend(ordinal).sharing.stream
+    # PyTorch exports a tensor only while its card is the current one.
+    on_its_card = sys.modules["torch"].cuda.device(ordinal) if host.is_torch(x) else nullcontext()
     try:
-        try:
-            exported = x.__dlpack__(stream=stream, max_version=(1, 0))
-        except TypeError:
-            exported = x.__dlpack__(stream=stream)
+        with on_its_card:
+            try:
+                exported = x.__dlpack__(stream=stream, max_version=(1, 0))
+            except TypeError:
+                exported = x.__dlpack__(stream=stream)
     except BufferError as error:
         raise ArgumentError(f"the {type(x).__name__} cannot be shared: {error}") from None
     tensor, readonly = capsule.contents(exported)

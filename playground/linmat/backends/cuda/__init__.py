@@ -60,11 +60,7 @@ def _cards() -> Sequence[Adapter]:
         reason = str(error).splitlines()[0]
         raise DeviceError(f"NVRTC or cuBLAS could not be loaded ({reason}). To get them, {_INSTALL}.") from None
     if (newest := checked(driver.cuDriverGetVersion) // 1000) < major:
-        # The newest libraries that are installed load first, so adding older ones would change nothing.
-        raise DeviceError(
-            f"the driver runs CUDA {newest} and the packages are for {major}. Update the driver, or run "
-            f"pip uninstall nvidia-cuda-nvrtc nvidia-cublas, and then {_INSTALL}."
-        )
+        raise DeviceError(f"the driver runs CUDA {newest} and the packages are for {major}. {_remedy(newest)}")
 
     cards = []
     for ordinal in range(count):
@@ -93,6 +89,13 @@ def _cards() -> Sequence[Adapter]:
     if not cards:
         raise DeviceError("the driver sees no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     return cards
+
+
+def _remedy(driver_major: int) -> str:
+    if driver_major != 12:
+        return "Update the driver."
+    # The newest libraries that are installed load first, so adding older ones would change nothing.
+    return 'Update the driver, or run pip uninstall nvidia-cuda-nvrtc nvidia-cublas and then pip install ".[cuda12]".'
 
 
 @cache
