@@ -274,6 +274,16 @@ def test_core_ml_failures_are_device_errors(ct, core_ml, monkeypatch, name, acti
         neural_engine.Program(2, 3, 4, weight=weight)(x)
 
 
+@pytest.mark.filterwarnings("ignore:You will not be able to run predict")
+def test_a_program_that_does_not_load_gives_core_mls_own_reason(ct, monkeypatch):
+    proxy = mock.Mock(side_effect=RuntimeError("Error compiling model: no space left on device"))
+    proxy.maximum_supported_specification_version.return_value = 100
+    monkeypatch.setattr(ct.models.model, "_MLModelProxy", proxy)
+    monkeypatch.setattr(neural_engine, "sys", SimpleNamespace(platform="darwin"))
+    with pytest.raises(lm.DeviceError, match=r"could not load the program: Error compiling model: no space.*device$"):
+        neural_engine.Program(2, 3, 4)
+
+
 def test_a_dropped_program_frees_its_files_at_once_and_its_inputs_later(core_ml):
     x, weight, bias, _ = operands(2, 3, 4)
     program = neural_engine.Program(2, 3, 4, weight=weight)

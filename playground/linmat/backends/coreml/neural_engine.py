@@ -93,7 +93,9 @@ class Program:
         # sees these, which outlive it. They are float32 because `predict` swaps float16 for a float32 temporary.
         self._inputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         weakref.finalize(self, _release, self._model.package_path, self._inputs).atexit = False
-        # A model that failed to load only warns, and has no compiled form.
+        # A model that failed to load only warns. It keeps Core ML's reason, and has no compiled form.
+        if refusal := self._model._framework_error:
+            raise DeviceError(f"ane: Core ML could not load the program: {refusal}") from refusal
         with _failures("load the program"):
             compiled = self._model.get_compiled_model_path()
         self.placement = _placement(compiled)
