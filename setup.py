@@ -1,9 +1,10 @@
 """The one step that pyproject.toml cannot state: compiling the CPU kernels into the package.
 
-LINMAT_BUILD_TARGET names a Zig target other than this machine. The site uses it for WebAssembly.
+LINMAT_BUILD_TARGET names a Zig target other than this machine. tools/wheels.py and the site use it.
 """
 
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -17,6 +18,18 @@ from native.cpu.build import CompileError
 from native.cpu.build import build as compile_kernels
 
 ASKED_TARGET = os.environ.get("LINMAT_BUILD_TARGET")
+FIRST_DARWIN_WITH_ZIG = 22  # macOS 13
+
+
+def compiler_requirements() -> list[str]:
+    """Zig, where PyPI has a build of it. An environment marker could not tell the version of macOS."""
+    if sys.platform == "darwin":
+        # A Python that was built for macOS 10 is told "10.16" by every later one. The kernel's release stays true.
+        has_build = int(platform.release().partition(".")[0]) >= FIRST_DARWIN_WITH_ZIG
+    else:
+        has_build = sys.platform in ("linux", "win32")
+    has_kernels = cpu.variants_of(ASKED_TARGET or cpu.host_target())
+    return ["ziglang>=0.17,<0.18"] if has_build and has_kernels else []
 
 
 class BuildKernels(Command):
@@ -55,6 +68,7 @@ class PlatformWheel(bdist_wheel):
 
 
 setup(
+    setup_requires=compiler_requirements(),
     distclass=PlatformDistribution,
     cmdclass={"build": Build, "build_kernels": BuildKernels, "bdist_wheel": PlatformWheel},
 )

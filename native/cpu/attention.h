@@ -63,7 +63,7 @@ static void weigh(Softmax *row, real *scores, isize first, isize count, real sca
     vec tops = splat(row->largest);
     for (isize key = 0; key < count; key += LANES) {
         vec score = load(scores + key) * scale;
-        if (row->mask.data && row->mask.dtype == BOOL) {
+        if (row->mask.data && row->mask.dtype == BOOL8) {
             for (isize i = 0; i < min(LANES, seen - key); i++)
                 if (!*at(row->mask, 0, first + key + i)) score[i] = hidden[0];
         } else if (row->mask.data && key < seen) {

@@ -21,7 +21,8 @@
 typedef ptrdiff_t isize;
 
 enum { MAX_BATCH_AXES = 6, MAX_SERIES = 25, CACHE_LINE = 64 };
-enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, BOOL };
+// windows.h has taken the names INT32 and BOOL.
+enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, SIGNED32, BOOL8 };
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
 enum { NATURAL, DYADIC, SEQUENCY, ZIGZAG };
 enum { SOFTMAX, LAYER_NORM, RMS_NORM };
@@ -125,5 +126,5 @@ INLINE isize magnitude(isize a) { return a < 0 ? -a : a; }
 INLINE isize ceil_div(isize a, isize b) { return (a + b - 1) / b; }
 INLINE isize round_up(isize a, isize b) { return ceil_div(a, b) * b; }
 INLINE isize size_of(isize dtype) {
-    return dtype == FLOAT32 || dtype == INT32 ? 4 : dtype == FLOAT64 ? 8 : dtype == BOOL ? 1 : 2;
+    return dtype == FLOAT32 || dtype == SIGNED32 ? 4 : dtype == FLOAT64 ? 8 : dtype == BOOL8 ? 1 : 2;
 }

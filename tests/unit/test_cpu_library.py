@@ -1,9 +1,14 @@
-"""Building the CPU kernels for other machines, and doing without them."""
+"""Building the CPU kernels, and doing without them. tests/e2e/test_wheels.py builds them for other machines."""
 
+import ctypes
 import os
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from linmat.native import cpu
@@ -79,15 +84,40 @@ def test_a_failed_build_gives_the_reason_and_no_library(sources, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_intel_mac_is_asked_whether_it_has_avx512(sources, tmp_path):
+    # The kernels are the same on every system, and take a minute.
+    (sources / "kernels.c").write_text("")
+    assert b"hw.optional.avx512f" in build.build(tmp_path, "x86_64-macos.11.0", ["-Werror"]).read_bytes()
+
+
+def test_the_systems_compiler_serves_where_there_is_no_zig(sources, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "find_spec", lambda name: None)
+    # The one compiler that every machine with these tests has.
+    monkeypatch.setenv("CC", shlex.join([sys.executable, "-m", "ziglang", "cc"]))
+    (sources / "kernels.c").write_text("")
+    assert ctypes.CDLL(str(build.build(tmp_path, cpu.host_target()))).lm_level() in (0, 1, 2)
+
+    (sources / "kernels.c").write_text("static int newer(void) { return __builtin_of_a_later_release(); }")
+    with pytest.raises(build.CompileError, match="__builtin_of_a_later_release"):
+        build.build(tmp_path, cpu.host_target())
+    with pytest.raises(build.CompileError, match="building for wasm32-freestanding needs Zig"):
+        build.build(tmp_path, cpu.WASM)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(build.CompileError, match="no ziglang, and no-such-compiler did not start"):
+        build.build(tmp_path, cpu.host_target())
+
+
 @pytest.mark.parametrize(
-    ("target", "marker"),
-    [
-        ("aarch64-linux-gnu.2.17", b"\x03\x00\xb7\x00"),
-        ("aarch64-macos.11.0", b"\xcf\xfa\xed\xfe\x0c\x00\x00\x01"),
-    ],
-    ids=["linux", "macos"],
+    ("system", "release", "wanted"),
+    [("darwin", "21.6.0", False), ("darwin", "22.1.0", True), ("freebsd14", "14.1", False), ("win32", "11", True)],
 )
-def test_arm_builds_have_no_warning(tmp_path, target, marker):
-    library = build.build(tmp_path, target, ["-Werror"]).read_bytes()
-    assert marker in library[:512], "the header does not name 64-bit Arm"
-    assert b"neon_float" in library
+def test_a_source_install_asks_for_zig_only_where_it_exists(system, release, wanted):
+    import setuptools.command.bdist_wheel
+
+    with (
+        mock.patch.object(setuptools, "setup") as setup,
+        mock.patch.multiple(sys, platform=system, path=[*sys.path]),
+        mock.patch("platform.release", return_value=release),
+    ):
+        runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))
+    assert any(name.startswith("ziglang") for name in setup.call_args.kwargs["setup_requires"]) == wanted
