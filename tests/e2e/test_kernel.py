@@ -429,8 +429,8 @@ def test_tuning_serves_this_visit_where_storage_is_refused(blocking):
     with replaced(blocking, "IDBFactory", "open", refusing):
         assert blocking.call(tune_one_row) == ["matvec_32x8x1", False]
         assert blocking.call(kernel_for_one_row) == "matvec_32x8x1"
-        blocking.run("from linmat.backends.webgpu import browser as driver; import json")
-        assert blocking.value("json.loads(await driver._helper().describe())['notes']") == ""
+        blocking.run("from linmat.backends.webgpu import browser as driver")
+        assert blocking.value("await driver._helper().readNotes('any')") == ""
         blocking.run(FORGET)
 
 

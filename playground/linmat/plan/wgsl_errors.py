@@ -49,7 +49,7 @@ def read_report(report: str, text: str) -> tuple[str, Place | None]:
         return _read_naga(found, report[found.end() :], text.split("\n"))
     if found := re.search(r"(?:^|:)(\d+):(\d+):? (?!warning|note)(?:error: )?(.*)", report, re.MULTILINE):
         return found[3].strip(), (int(found[1]), int(found[2]))
-    cause = re.split(r"\bIn wgpu\w+|a shader failed:", report.partition("- While ")[0])[-1]
+    cause = re.split(r"\bIn (?:wgpu|Device::)\w+|a shader failed:", report.partition("- While ")[0])[-1]
     return ": ".join(dict.fromkeys(line.strip(" =") for line in cause.splitlines() if line.strip())), None
 
 

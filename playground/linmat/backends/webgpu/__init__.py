@@ -49,7 +49,7 @@ def _adapter(found: Found, limits: Limits | None) -> Adapter:
 
         nonlocal last
         if limits is None:
-            table = tuning.FAMILIES[tuning.family(found.description, found.is_software)]
+            table = tuning.FAMILIES[found.family or tuning.family(found.description, found.is_software)]
             backend = WebGpuBackend(driver, table, found.notes)
         else:
             driver.limits = Limits(*map(min, driver.limits, limits))

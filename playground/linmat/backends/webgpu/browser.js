@@ -40,6 +40,14 @@
     }).catch(() => undefined);
   }
 
+  // Promises a line for each of the compiler's errors. In Firefox nothing else gives their reason or place.
+  async function compilerErrors(module) {
+    const { messages } = await module.getCompilationInfo();
+    const errors = messages.filter(({ type }) => type === "error");
+    const place = ({ lineNum, linePos }) => (lineNum ? `${lineNum}:${linePos} ` : "");
+    return errors.map((error) => `\n${place(error)}${error.message}`).join("");
+  }
+
   class Driver {
     objects = new Map();
     bindGroups = new Map();
@@ -86,8 +94,8 @@
       this.device.destroy();
     }
 
-    // Runs `work`, and promises the message of the first error that it caused, or "".
-    async attempt(work, prefix) {
+    // Runs `work`, and promises the message of the first error that it caused, or "". `details` promises more on it.
+    async attempt(work, prefix, details = () => "") {
       const filters = ["validation", "internal", "out-of-memory"];
       for (const filter of filters) this.device.pushErrorScope(filter);
       let thrown = "";
@@ -98,13 +106,13 @@
       }
       const errors = await Promise.all(filters.map(() => this.device.popErrorScope().catch((error) => error)));
       const message = thrown || (errors.find((error) => error)?.message ?? "");
-      return message && prefix + message;
+      return message && prefix + message + (await details());
     }
 
     // With `answer`, the caller waits for the promise and handles the error. Without, an error ends the device.
-    run(work, answer = false, prefix = "") {
-      if (answer) return this.attempt(work, prefix);
-      const verdict = this.attempt(work, prefix).then((message) => {
+    run(work, answer = false, prefix = "", details) {
+      if (answer) return this.attempt(work, prefix, details);
+      const verdict = this.attempt(work, prefix, details).then((message) => {
         this.verdicts.delete(verdict);
         if (message) this.fail(message);
       });
@@ -170,7 +178,9 @@
     }
 
     createPipeline(id, code, access, answer) {
+      let module;
       return this.run(() => {
+        module = this.device.createShaderModule({ code });
         const types = ["uniform", ...[...access].map((mode) => (mode === "w" ? "storage" : "read-only-storage"))];
         const layout = this.device.createBindGroupLayout({
           entries: types.map((type, binding) => ({
@@ -181,10 +191,10 @@
         });
         const pipeline = this.device.createComputePipeline({
           layout: this.device.createPipelineLayout({ bindGroupLayouts: [layout] }),
-          compute: { module: this.device.createShaderModule({ code }), entryPoint: "main" },
+          compute: { module, entryPoint: "main" },
         });
         this.objects.set(id, { pipeline, layout });
-      }, answer, "compiling a shader failed: ");
+      }, answer, "compiling a shader failed: ", () => (module ? compilerErrors(module) : ""));
     }
 
     createDispatch(id, pipelineId, paramsBytes, windowsJson) {
@@ -291,16 +301,25 @@
   }
 
   return {
-    // JSON: what the adapter is, or why there is none.
+    // JSON: the fields of identity.py's `Identity`, or why there is no adapter.
     async describe() {
       if (!globalThis.navigator?.gpu) return JSON.stringify({ missing: "api" });
       const adapter = await requestAdapter();
       if (!adapter) return JSON.stringify({ missing: "adapter" });
-      const { vendor, architecture, device, description, isFallbackAdapter } = adapter.info;
-      const name = [vendor, architecture, description || device].filter(Boolean).join(" ");
-      const notes = String((await withNotes("readonly", (store) => store.get(name))) ?? "");
-      return JSON.stringify({ name, notes, fallback: Boolean(isFallbackAdapter ?? adapter.isFallbackAdapter) });
+      const { info } = adapter;
+      const limits = {};
+      for (const name in adapter.limits) limits[name] = adapter.limits[name];
+      return JSON.stringify({
+        name: [info.vendor, info.architecture, info.description || info.device].filter(Boolean).join(" "),
+        fallback: Boolean(info.isFallbackAdapter ?? adapter.isFallbackAdapter),
+        features: [...adapter.features],
+        limits,
+        subgroups: [info.subgroupMinSize ?? 4, info.subgroupMaxSize ?? 128],
+        user_agent: navigator.userAgent,
+      });
     },
+
+    readNotes: async (name) => String((await withNotes("readonly", (store) => store.get(name))) ?? ""),
 
     writeNotes: async (name, text) => (await withNotes("readwrite", (store) => store.put(text, name))) !== undefined,
 

@@ -18,6 +18,7 @@ from ...core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from ..protocol import CANNOT_BLOCK
 from ..sizes import size_class
 from .driver import LIMIT_NAMES, PARAMS_BYTES, Batch, CompileError, Driver, Found, Handle, Limits, Stamps, word_range
+from .identity import Identity
 
 # Allocations from this size on wait for the browser's answer, so that running out of memory spares the other arrays.
 _CHECKED_ALLOCATION = 16 << 20
@@ -62,10 +63,21 @@ async def discover() -> None:
         return
     if "missing" in info:
         _found = _MISSING[info["missing"]]
-    elif _found is None:
-        software = info["fallback"] or any(name in info["name"].lower() for name in ("swiftshader", "llvmpipe"))
-        notes = _Stored(info["name"], info["notes"])
-        _found = [Found("webgpu", f"{info['name'] or 'GPU'} (browser)", software, notes, _open, _open_async)]
+        return
+    adapter = Identity(**info)
+    notes = _Stored(adapter.key, await _read_notes(adapter))
+    if _found is None:
+        _found = [Found("webgpu", adapter.description, adapter.is_software, notes, _open, _open_async, adapter.family)]
+
+
+async def _read_notes(adapter: Identity) -> str:
+    text: str = await _helper().readNotes(adapter.key)
+    if not text and adapter.key != adapter.name:
+        # Version 0.1.0 kept them by name alone. The first anonymous adapter to find them there takes them over.
+        text = await _helper().readNotes(adapter.name)
+        if text and await _helper().writeNotes(adapter.key, text):
+            await _helper().writeNotes(adapter.name, "")
+    return text
 
 
 class _Stored:

@@ -127,6 +127,8 @@ class Found:
     notes: Notes
     open: Callable[[bool], Driver]
     open_async: Callable[[bool], Awaitable[Driver]] | None = None
+    family: str | None = None
+    """Its table in `tuning.FAMILIES`, where the description does not tell."""
 
 
 def word_range(offset: int, nbytes: int) -> tuple[int, int]:
