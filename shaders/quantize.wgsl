@@ -40,7 +40,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   for (var col = group * p.group_size + thread * 4u; col < end; col += ${4 * THREADS}u) {
     sizes = max(sizes, bitcast<vec4u>(values(at, col)) & vec4u(0x7fffffffu));
   }
-  // Mesa's software adapter does not clear workgroup memory as WGSL requires.
+  // Native wgpu does not clear workgroup memory as WGSL requires.
   if (thread == 0u) { atomicStore(&largest, 0u); }
   workgroupBarrier();
   atomicMax(&largest, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
