@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlite_pyodide_kernel.constants import PYODIDE_KERNEL_NPM_NAME, PYODIDE_LOCK, PYODIDE_PYTHON_VERSION
+from native import cpu
 
 from . import LITE, archives, downloads, lockfile, packages, precompile
 from .lockfile import Package
@@ -52,7 +53,7 @@ def write(site: Path, scratch: Path, compiler: Path | None) -> dict[str, Any]:
 
 
 def _ours(scratch: Path, compiler: Path | None) -> list[Package]:
-    wheel = packages.library_wheel(scratch)
+    wheel = packages.library_wheel(scratch, cpu.WASM, downloads.platform_tag())
     library = Package.from_wheel(archives.write(wheel, archives.read(wheel)))
     helpers = [
         Package(packages.helper_archive(name, scratch), name, library.version, requires)

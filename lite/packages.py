@@ -8,7 +8,7 @@ from pathlib import Path
 
 from native import cpu
 
-from . import NOTEBOOKS, ROOT, archives, downloads
+from . import NOTEBOOKS, ROOT, archives
 from .commands import run
 
 # The notebooks' own packages, and what loads with each. Notebooks kept in visitors' browsers import both.
@@ -35,11 +35,12 @@ def helper_sources(name: str) -> dict[Path, Path]:
     }
 
 
-def library_wheel(scratch: Path) -> Path:
+def library_wheel(scratch: Path, target: str, platform: str) -> Path:
+    """With the kernels of a Zig `target`, and tagged for `platform`."""
     # setuptools packs whatever an earlier build left in build/, so it gets a clean copy to work in.
     tree = _copy(library_sources(), scratch / "library")
-    tag = f"--config-setting=--build-option=--plat-name={downloads.platform_tag()}"
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", tag, cwd=tree, LINMAT_BUILD_TARGET=cpu.WASM)
+    tag = f"--config-setting=--build-option=--plat-name={platform}"
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", tag, cwd=tree, LINMAT_BUILD_TARGET=target)
     (wheel,) = (tree / "dist").iterdir()
     return wheel
 
