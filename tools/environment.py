@@ -40,10 +40,10 @@ def update() -> None:
     if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
         python, version = _find_python()
         require([venv_module(python, version)])
-        _run([python, "-m", "venv", "--clear", str(VENV)], "Making .venv")
+        run([python, "-m", "venv", "--clear", str(VENV)], "Making .venv")
     # With the build's own requirements installed, the site can rebuild linmat's wheel offline.
     to_build = subprocess.check_output([str(PYTHON), "-c", _PRINT_BUILD_REQUIREMENTS], cwd=ROOT, text=True)
-    _run(
+    run(
         [str(PYTHON), "-m", "pip", "install", "-q", "-r", "requirements-dev.txt", *to_build.splitlines(), "-e", "."],
         "Installing linmat and its development tools into .venv",
     )
@@ -62,9 +62,9 @@ def add_torch() -> None:
             if not os.environ.get("LINMAT_REQUIRE_TORCH"):
                 print("pip found none, so the tests of linmat.torch will be skipped. See docs/torch.md to run them.")
                 return
-            _run([*install, TORCH], "Installing PyPI's build of PyTorch")
+            run([*install, TORCH], "Installing PyPI's build of PyTorch")
     if not _is_installed("accelerate"):
-        _run([*install, ACCELERATE], "Installing accelerate")
+        run([*install, ACCELERATE], "Installing accelerate")
 
 
 def _is_installed(module: str) -> bool:
@@ -86,7 +86,7 @@ def _find_python() -> tuple[str, str]:
     )
 
 
-def _run(command: list[str], title: str) -> None:
+def run(command: list[str], title: str) -> None:
     print(title, flush=True)
     if subprocess.run(command, cwd=ROOT, check=False).returncode:
         raise SetupError(f"{title} failed; the reason is above.")

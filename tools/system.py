@@ -77,6 +77,15 @@ PARTS = {
             "ubuntu": "snap install chromium",
         },
     ),
+    "webkit": Part(
+        "WebKitGTK's WebDriver and Xvfb",
+        lambda: sys.platform != "linux" or (shutil.which("WebKitWebDriver") and shutil.which("Xvfb")),
+        _packages(
+            debian="webkit2gtk-driver xvfb",
+            fedora="webkitgtk6.0 xorg-x11-server-Xvfb",
+            arch="webkitgtk-6.0 xorg-server-xvfb",
+        ),
+    ),
     "vulkan": Part(
         "a Vulkan driver",
         has_vulkan,

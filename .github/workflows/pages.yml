@@ -28,7 +28,7 @@ jobs:
             3.11
       - name: Build the site, and test it in a browser
         run: make test ARGS=tests/e2e
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: lite/_output
 
@@ -44,4 +44,4 @@ jobs:
       url: ${{ steps.deployment.outputs.page_url }}
     steps:
       - id: deployment
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

@@ -24,6 +24,8 @@ jobs:
           python-version: |
             3.14
             3.11
+      # For Firefox.
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   native:

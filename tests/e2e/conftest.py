@@ -10,10 +10,14 @@ from . import browser, servers
 from .minilm import Reference
 
 
+@pytest.fixture(scope="package")
+def built_site():
+    build()
+
+
 # Package scope: Playwright keeps an event loop running in this thread, which would break asyncio.run in other tests.
 @pytest.fixture(scope="package")
-def playwright():
-    build()
+def playwright(built_site):
     with sync_playwright() as playwright:
         yield playwright
 
