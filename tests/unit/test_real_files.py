@@ -95,6 +95,14 @@ PAST_A_LIMIT = {
     "list": lambda: lm.asarray(holding_itself()),
     "list operand": lambda: lm.fwht(holding_itself()),
     "load": lambda: lm.load_safetensors(None),
+    "GGUF path": lambda: lm.load_gguf(None),
+    "GGUF folder": lambda: lm.load_gguf(Path(__file__).parent),
+    "GGUF names": lambda: lm.load_gguf(__file__, names=5),
+    "nested names": lambda: lm.load_safetensors(__file__, names=[["a"]]),
+    "new axes": lambda: lm.zeros(4)[(None,) * 100],
+    "statistics": lambda: lm.Calibration(2**24),
+    "damping": lambda: lm.quantize(X, calibration=X, damping=1e300),
+    "group": lambda: lm.quantize(X, group_size=2**70),
     "save": lambda: lm.save_safetensors(None, {}),
 }
 

@@ -6,6 +6,7 @@ import math
 import numbers
 import operator
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ import numpy as np
 
 from .errors import ArgumentError, ShapeError
 from .scalars import ACTIVATIONS
-from .view import Shape
+from .view import MAX_AXES, Shape
 
 # NumPy's limits.
-MAX_AXES = 64
 _MAX_ELEMENTS = 1 << 60
 _LEAST_FLOAT32, _MOST_FLOAT32 = 2.0**-126, float(np.finfo(np.float32).max)
 
@@ -79,6 +79,16 @@ def factor(function: str, name: str, value: Any, *operands: Any) -> float:
             f"{_LEAST_FLOAT32:.1e} to {_MOST_FLOAT32:.1e}. Pass float64 arrays, or scale in two steps."
         )
     return number
+
+
+def names(function: str, value: Any) -> list[str] | None:
+    """None, one name or several, as None or a list."""
+    if value is None:
+        return None
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in found):
+        raise ArgumentError(f"{function}: names is {value!r:.60} but must be a list of names.")
+    return found
 
 
 def path(function: str, value: Any) -> Path:

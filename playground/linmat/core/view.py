@@ -12,6 +12,7 @@ import numpy as np
 from .dtypes import DType, NDArray
 from .errors import IndexingError, ShapeError
 
+MAX_AXES = 64
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -169,6 +170,8 @@ class View(NamedTuple):
                     chosen = chosen.start if chosen else 0
                 offset += chosen * step
                 axis += 1
+        if (axes := len(lengths) + len(shape) - axis) > MAX_AXES:
+            raise IndexingError(f"the index gives {axes} axes, and the limit is {MAX_AXES}.")
         return View(dtype, (*lengths, *shape[axis:]), (*steps, *strides[axis:]), offset, slot)
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import dtypes, options, ram
+from ..core import dtypes, ram
 from ..core.dtypes import DType, NDArray, bfloat16, bool_, float64, int32
 from ..core.errors import ArgumentError, DeviceError, DTypeError, FuseError, IndexingError, ShapeError
 from ..core.promotion import Kind, Origin
-from ..core.view import Shape, View
+from ..core.view import MAX_AXES, Shape, View
 
 BFLOAT16_BITS = "bfloat16 bits"
 # The element of a list, by NumPy's letter for the sort of its numbers.
@@ -89,12 +89,12 @@ def coerce(data: Any, what: str) -> tuple[NDArray, Form]:
 def _require_bounded(data: Any, what: str) -> None:
     """NumPy visits every item before it refuses any, so the first of each level is measured here."""
     count = 1
-    for _ in range(options.MAX_AXES + 1):
+    for _ in range(MAX_AXES + 1):
         if not isinstance(data, list | tuple | range) or not data:
             return ram.require(count * getattr(data, "nbytes", 8))
         count *= (data[-1] - data[0]) // data.step + 1 if isinstance(data, range) else len(data)
         data = data[0]
-    raise ShapeError(f"{what} has lists within lists more than {options.MAX_AXES} deep, or holds itself.")
+    raise ShapeError(f"{what} has lists within lists more than {MAX_AXES} deep, or holds itself.")
 
 
 def require_no_gradient(data: Any, what: str) -> None:

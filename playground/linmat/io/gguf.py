@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import excerpts, packing, ram
+from ..core import excerpts, options, packing, ram
 from ..core.dtypes import DType, NDArray, float32
 from ..core.errors import ArgumentError, FormatError
 from ..core.excerpts import Excerpt
@@ -42,10 +42,14 @@ def load_gguf(
     A quantised matrix comes as a `QuantizedLinear`, and any other tensor as an `Array`. Shapes are in NumPy's order.
     The types are F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, Q4_K, Q5_K and Q6_K.
     """
+    path, wanted = options.path("load_gguf", path), options.names("load_gguf", names)
+    if path.is_dir():
+        found = sorted(each.name for each in path.glob("*.gguf"))
+        raise FormatError(f"{path} is a folder. Pass a GGUF file{f', such as {found[0]} in it' if found else ''}.")
     place = chosen(device) or best()
     tensors = Tensors()
     tensors.metadata, entries = header_of(path)
-    wanted = list(entries) if names is None else [names] if isinstance(names, str) else list(names)
+    wanted = list(entries) if wanted is None else wanted
     require_known(path, entries, wanted, ", or skip the tensor with names=")
     with open(path, "rb") as file:
         for name in wanted:

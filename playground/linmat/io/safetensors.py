@@ -52,9 +52,7 @@ def load_safetensors(
     If no device was chosen, float64 tensors that the default device lacks stay on the CPU.
     """
     source = _source("load_safetensors", path)
-    if not isinstance(names, Iterable | None):
-        raise ArgumentError(f"load_safetensors: names is {names!r} but must be a list of names.")
-    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    wanted = options.names("load_safetensors", names)
     if not source.name.endswith(shards.INDEX_SUFFIX):
         return _load_file(source, device, wanted)
     places = shards.read_index(source)

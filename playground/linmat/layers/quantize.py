@@ -24,7 +24,8 @@ from .quantized import QuantizedLinear
 _QUIET_SECONDS = 2
 """A job that ends sooner shows no bar."""
 
-_LEAST_DAMPING = 0.01
+_LEAST_DAMPING, _MOST_DAMPING = 0.01, 1_000_000
+_LARGEST_GROUP = 1 << 30
 
 
 class Settings(NamedTuple):
@@ -45,8 +46,12 @@ class Settings(NamedTuple):
             raise ArgumentError(
                 f"quantize: group_size is {group_size} but must be a multiple of {SMALLEST_GROUP}, or None."
             )
-        if options.finite("quantize", "damping", damping) < _LEAST_DAMPING:
-            raise ArgumentError(f"quantize: damping is {damping} but must be at least {_LEAST_DAMPING}.")
+        if group_size is not None and group_size > _LARGEST_GROUP:
+            raise ArgumentError(f"quantize: group_size is over {_LARGEST_GROUP:,}. Pass None for whole rows.")
+        if not _LEAST_DAMPING <= options.finite("quantize", "damping", damping) <= _MOST_DAMPING:
+            raise ArgumentError(
+                f"quantize: damping is {damping} but must be at least {_LEAST_DAMPING}, and at most {_MOST_DAMPING:,}."
+            )
         seed = options.integer("quantize", "seed", seed, minimum=0)
         return Settings(int(bits), group_size and int(group_size), rotate, activation_bits, float(damping), seed)
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..core import options
 from ..core.dtypes import DType, as_dtype, float32, float64, int32
 from ..core.errors import ShapeError
-from ..core.view import View
+from ..core.view import MAX_AXES, View
 from ..engine import gpu_tensors, host, memory, recording
 from ..engine.array import Array, from_bits
 from ..engine.call import call
@@ -78,8 +78,8 @@ def stacked_if_arrays(data: Any, device: Device) -> Any:
 
 
 def _first_array(items: Sequence[Any], depth: int = 0) -> Array | None:
-    if depth > options.MAX_AXES:
-        raise ShapeError(f"asarray: data has lists within lists more than {options.MAX_AXES} deep, or holds itself.")
+    if depth > MAX_AXES:
+        raise ShapeError(f"asarray: data has lists within lists more than {MAX_AXES} deep, or holds itself.")
     # A long list of numbers, or of rows of them, is passed over without a loop in Python.
     kinds = set(map(type, items))
     if kinds <= {list, tuple}:

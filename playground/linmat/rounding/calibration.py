@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import options
+from ..core import options, ram
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, ShapeError
 from ..engine.device import DeviceLike
@@ -46,6 +46,8 @@ class Calibration:
 
     def __init__(self, in_features: int, *, device: DeviceLike = None) -> None:
         self._width = options.integer("Calibration", "in_features", in_features, minimum=1)
+        # Each panel could fit by itself, and all of them together exhaust the machine.
+        ram.require(2 * self._width**2)
         self._device = floats.working_device(device)
         self._rows = 0
         self._pending: list[NDArray] = []
