@@ -93,6 +93,11 @@ INLINE float16 fetch_number(const float16* from) { return {__ldcs(&from->bits)};
 struct alignas(2 * sizeof(SCALE_TYPE)) Numbers {
   SCALE_TYPE scale, shift;
 
+  // Through the cache, for a kernel that comes back for the line's next groups.
+  static INLINE Numbers at(const SCALE_TYPE* line, u32 group) {
+    return {line[group * NUMBERS_PER_GROUP], line[(group + 1) * NUMBERS_PER_GROUP - 1]};
+  }
+
   // The sum of x · weight within the group, from the sums of x · level and of x. With x = 1 it is one weight.
   INLINE float sum(float of_levels, float of_x) const {
     const float factor = widen(scale);

@@ -20,7 +20,7 @@ INLINE u32 levels_of(const Decoder<true>& decoder, const Unit& unit, int word) {
   return decoder.level_bytes(unit, word) ^ (BITS == 8 ? decoder.zero : 0);
 }
 #define MMA "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
-#define WGMMA "m64n64k32.s32.s8.s8"
+#define WGMMA "k32.s32.s8.s8"
 #define WGMMA_TAIL ""
 #define DOT "+r"
 #else
@@ -33,7 +33,7 @@ INLINE u32 levels_of(const Decoder<true>& decoder, const Unit& unit, int word) {
   return decoder.level_halves<OPERAND>(unit, word / 2, word % 2);
 }
 #define MMA "mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME ".f32"
-#define WGMMA "m64n64k16.f32." HALF_NAME "." HALF_NAME
+#define WGMMA "k16.f32." HALF_NAME "." HALF_NAME
 #define WGMMA_TAIL ", 1, 1, 0"
 #define DOT "+f"
 #endif

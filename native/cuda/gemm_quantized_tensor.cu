@@ -54,7 +54,7 @@ INLINE void multiply_piece(Sums& sums, const Levels& levels, const Numbers (&num
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       const u32 byte = 32 * (piece * TURNS + turn);
-      start_product(dots, levels[turn], panel + ((byte / 128 * LINES + 8 * i) * 128 + byte % 128) / 16, add || turn > 0);
+      start_product<64>(dots, levels[turn], panel + ((byte / 128 * LINES + 8 * i) * 128 + byte % 128) / 16, add || turn > 0);
     }
   };
 #if UNBROKEN
@@ -63,7 +63,7 @@ INLINE void multiply_piece(Sums& sums, const Levels& levels, const Numbers (&num
   for (int i = 0; i < HEIGHT; i += 8) start(sums + i, i, true);
   await_products();
 #pragma unroll
-  for (int i = 0; i < HEIGHT; i += 8) collect(sums + i);
+  for (int i = 0; i < HEIGHT; i += 8) collect<64>(sums + i);
 #else
 #pragma unroll
   for (int i = 0; i < HEIGHT; i += 8) {
@@ -71,7 +71,7 @@ INLINE void multiply_piece(Sums& sums, const Levels& levels, const Numbers (&num
     begin_products();
     start(dots, i, false);
     await_products();
-    collect(dots);
+    collect<64>(dots);
 #pragma unroll
     for (int r = 0; r < 32; r++) sums[i + r / 4][0][r % 4] += numbers[r % 4 / 2].sum(dots[r / 4][0][r % 4], 0);
   }

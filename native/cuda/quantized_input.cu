@@ -3,7 +3,10 @@
 // TERMS  three rows of bfloat16 that add up to it exactly
 // HALF   float16, and the power of two that it was divided by to fit that type's range
 // CODES  int8 within ±p.alpha, and a scale for each GROUP values. That is a power of two up to 256, or 0 for the row
+//
+// Unless SLICE_LINES is 0, the last two are laid out as in slices.cuh.
 #include "prologue.cuh"
+#include "slices.cuh"
 
 enum Form { TERMS, HALF, CODES };
 constexpr int SCALES = SECOND, ROW = AXES - 2;
@@ -27,19 +30,33 @@ INLINE float scale_for(const Params& p, u32 size) {
   else return size < 0x7f800000 ? __uint_as_float(size) / float(p.alpha) : __uint_as_float(0x7fc00000);
 }
 
-INLINE void store_codes(char* first, const Octet& v, float scale, float largest) {
+INLINE Pack<u32, 2> codes_of(const Octet& v, float scale, float largest) {
   Pack<signed char, 8> codes;
 #pragma unroll
   for (int i = 0; i < 8; i++) codes.at[i] = scale > 0 ? __float2int_rn(fminf(fmaxf(v[i] / scale, -largest), largest)) : 0;
-  store_whole(first, codes);
+  return (const Pack<u32, 2>&)codes;
 }
 
-KERNEL(1024, 1) {
+INLINE Pack<u32, 4> halves_of(const Octet& v, float inverse) {
+  Pack<u32, 4> halves;
+#pragma unroll
+  for (int i = 0; i < 4; i++) halves.at[i] = pack(float16{}, v[2 * i] * inverse, v[2 * i + 1] * inverse);
+  return halves;
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1) run(const __grid_constant__ Params p) {
+  // A layer's parameters never change, so this need not wait for the kernel before.
+  if (blockIdx.x == 0) prefetch_gains<256>(p);
+  await_previous_kernel();
   const i64 row = blockIdx.x;
   const int lane = threadIdx.x % 32, mine = 8 * threadIdx.x, turn = 8 * blockDim.x, width = p.count;
   const i64 stride = FORM == CODES ? width : 2 * width;
   char* out = p.data[OUT] + row * (FORM == TERMS ? 3 : 1) * stride;
   float* scales = (float*)p.data[SCALES] + row * p.operand[SCALES].step[ROW];
+  auto store = [&](int first, const auto& words) {
+    if constexpr (SLICE_LINES > 0) store_in_slice<SLICE_LINES>(p.data[OUT], row, first, width, words);
+    else store_whole(out + first / 8 * sizeof(words), words);
+  };
   const InputRow<X_TYPE> input(p, row);
   Octet v;
   input.load(mine, v);
@@ -68,15 +85,8 @@ KERNEL(1024, 1) {
       if (first < width && (first & GROUP - 1) == 0) scales[first / max(GROUP, 1)] = scale;
     }
     if (first >= width) continue;
-    if constexpr (FORM == TERMS) {
-      store_terms(out + 2 * first, stride, v);
-    } else if constexpr (FORM == CODES) {
-      store_codes(out + first, v, scale, p.alpha);
-    } else {
-      const float inverse = 1 / scale;
-#pragma unroll
-      for (int i = 0; i < 8; i++) v[i] *= inverse;
-      store_run((float16*)out + first, v);
-    }
+    if constexpr (FORM == TERMS) store_terms(out + 2 * first, stride, v);
+    else if constexpr (FORM == CODES) store(first, codes_of(v, scale, p.alpha));
+    else store(first, halves_of(v, 1 / scale));
   }
 }

@@ -7,19 +7,23 @@ import pytest
 
 import linmat as lm
 from linmat.backends.cuda import tuning
+from linmat.backends.cuda.lower_hopper import PACES
 from linmat.backends.cuda.packed_choice import Problem, candidates
-from linmat.backends.cuda.tuning import Packed, PackedTile, Slabs
+from linmat.backends.cuda.tuning import HopperTile, Packed, PackedTile, Slabs
 
 from .checks import ACTIVATIONS, assert_exact, assert_within, guarded, integers, normal, placed, product
 from .formats import COVERING, Format, random_layer, turned
 from .targets import open_target, retargeted
 from .test_block_formats import WHOLE_UNITS, rounded_inputs
+from .test_prologue import prepared
 
 FOUR_BITS, TABLE, PER_ROW = Format(4, "signed", 128, "float32"), Format(4, "levels", 64), Format(8, "signed", None)
 UNSHIFTED = [format for format in COVERING if format.meaning in ("signed", "levels")] + [Format(4, "levels", 16)]
 SMALL = PackedTile(1, 2, 3, 1, 2, 64, 3, resident=False)
 WARPGROUPS = PackedTile(1, 16, 8, 1, 2, 128, 3, warpgroups=True, resident=False)
 OLD_CARDS = Packed(4, 4, 4, 1, 3)
+IN_SLICES = "quantized_input+gemm_quantized_hopper"
+HOPPER_TILES = [(tile, rounded) for rounded, tiles in PACES.items() for tile in tiles]
 
 
 @pytest.fixture
@@ -28,6 +32,13 @@ def cuda():
     if device.backend.target.capability < 80:
         pytest.skip("these kernels need sm_80")
     return device
+
+
+@pytest.fixture
+def hopper(cuda):
+    if cuda.backend.target.capability != 90:
+        pytest.skip("this kernel needs sm_90")
+    return cuda
 
 
 def run(layer, x, variant, kernels=None, **options):
@@ -93,6 +104,57 @@ def test_integer_tiles_load_through_the_decoder(cuda, rng, format):
 def test_warpgroups_load_through_the_decoder(cuda, rng, format, dtype):
     check_edges(cuda, rng, format, WARPGROUPS, dtype, edges(WARPGROUPS, 3 if dtype == "float32" else 1))
     check_edges(cuda, rng, format._replace(group_size=None), WARPGROUPS, "float32", [(129, 549, 130)], rounded=True)
+
+
+def check_slices(device, rng, format, tile, dtype, sizes, rounded=False):
+    for m, k, n in sizes:
+        x = rounded_inputs(rng, m, k, None) if rounded else integers(rng, m, k, high=1)
+        b, r = integers(rng, n), integers(rng, m, n)
+        layer, w = random_layer(rng, format, n, k, device, bias=b, activation_bits=8 if rounded else None)
+        with guarded((m, n), dtype, device, gap=4 if n % 4 == 0 else 1) as out:
+            run(layer, placed(x, dtype, device), tile, IN_SLICES, residual=placed(r, dtype, device), out=out)
+            assert_within(out, product(x, w.T) + b + r, 0, 0)
+
+
+@pytest.mark.parametrize(("tile", "rounded"), HOPPER_TILES, ids=str)
+def test_hopper_tiles_at_their_edges(hopper, rng, tile, rounded):
+    """In the last two sizes, the stages go round, and a block does several tiles."""
+    rows, cols, blocks = tile.lines, tile.cols, hopper.backend.target.multiprocessors
+    sizes = [
+        (rows - 1, 8, cols + 1),
+        (rows, 128, cols),
+        (rows + 1, 1160, 2 * cols - 1),
+        (2050, 136, blocks * cols // 8),
+    ]
+    check_slices(hopper, rng, PER_ROW if rounded else TABLE, tile, "float32" if rounded else "float16", sizes, rounded)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), list(zip([*COVERING, FOUR_BITS], itertools.cycle(["float16", "bfloat16"]))), ids=str
+)
+def test_hopper_tiles_load_through_the_decoder(hopper, rng, format, dtype):
+    tile, sizes = HopperTile(2, 128), [(129, 101, 17), (7, 1187, 131)]
+    check_slices(hopper, rng, format, tile, dtype, sizes)
+    if format.meaning in ("signed", "levels"):
+        check_slices(hopper, rng, format._replace(group_size=None), tile, "float32", sizes, rounded=True)
+
+
+def test_hopper_tiles_take_turned_input(hopper, rng):
+    arguments, turn = turned(rng, 320, 64)
+    layer, w = random_layer(rng, Format(4, "zeros", 64), 40, 320, hopper, activation="silu", **arguments)
+    x = normal(rng, 11, 320, dtype="float16")
+    y = run(layer, placed(x, "float16", hopper, transposed=True), HopperTile(2, 128), IN_SLICES)
+    magnitude = np.linalg.norm(x @ turn.T, axis=1)[:, None] * np.linalg.norm(w, axis=1)
+    assert_within(y, ACTIVATIONS["silu"](x @ (w @ turn).T), magnitude, 1 << 11)
+
+
+def test_hopper_tiles_take_the_prologue(hopper, rng):
+    layer, w = random_layer(rng, TABLE, 40, 200, hopper)
+    x, gate, norm = normal(rng, 11, 200, dtype="float16"), normal(rng, 11, 200, dtype="float16"), normal(rng, 200)
+    operands = {"gate": placed(gate, "float16", hopper), "norm": placed(norm, "float32", hopper)}
+    y = run(layer, placed(x, "float16", hopper), HopperTile(2, 128), IN_SLICES, **operands, out_dtype="float16")
+    values = prepared(x, norm, gate)
+    assert_within(y, values @ w.T, np.linalg.norm(values, axis=1)[:, None] * np.linalg.norm(w, axis=1), 1 << 11)
 
 
 @pytest.mark.parametrize(("group_size", "dtype"), [(32, "float16"), (64, "bfloat16"), (None, "float32")])
@@ -191,7 +253,7 @@ def test_slabs_hold_the_weight_in_the_original_basis(cuda, rng):
     assert_within(y, ACTIVATIONS["silu"](x @ plain.T), magnitude, 1 << 11)
 
 
-@pytest.mark.parametrize(("scale", "value"), [(2.0**-30, 2.0**14), (2.0**18, 2.0**-14)])
+@pytest.mark.parametrize(("scale", "value"), [(2.0**-30, 2.0**14), (2.0**8, 2.0**-14), (2.0**18, 2.0**-14)])
 def test_weights_beyond_float16_are_not_decoded_to_it(cuda, scale, value):
     layer = lm.QuantizedLinear.from_codes(np.ones((8, 64), int), np.full((8, 1), scale), bits=4, device=cuda)
     x = np.full((tuning.SLAB_ROWS, 64), value, np.float16)

@@ -37,6 +37,8 @@ from linmat.backends.cuda import compiler
 
 CARDS = [tuning.Target(75, 40, 64 << 10), tuning.Target(80, 108, 163 << 10), tuning.Target(90, 132, 227 << 10)]
 NEED_SM_80 = {"attention_tensor.cu", "fwht_tensor.cu", "gemm_quantized_tensor.cu", "quantized_input.cu"}
+NEED_SM_90 = {"gemm_quantized_hopper.cu"}
+ABSENT = {75: NEED_SM_80 | NEED_SM_90, 80: NEED_SM_90, 90: set()}
 NARROW = (float32, float16, bfloat16)
 # (x - x.max(-1)) / (x < that).sum(-1), which has totals of floats and of integers.
 _NODES = [("maximum", (-1,), True), ("subtract", (-1, 0)), ("less", (-1, 1)), ("add", (2,), True), ("divide", (1, 3))]
@@ -194,7 +196,7 @@ def test_every_variant_compiles(card):
     assert all(step.shared_bytes <= card.shared_bytes and step.threads <= 1024 for step in work)
     sources = {step.source for step in work}
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
-    assert {source.filename for source in sources} == files - (NEED_SM_80 if card.capability < 80 else set())
+    assert {source.filename for source in sources} == files - ABSENT[card.capability]
     with ThreadPoolExecutor(2) as pool:
         images = pool.map(compiler.image, sources, itertools.repeat(card.capability))
         assert all(code.startswith(b"\x7fELF") for code in images)

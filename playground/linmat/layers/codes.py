@@ -19,6 +19,8 @@ from ..plan import bases
 from ..plan.quantized import QuantizedAffine, largest_code
 from .parameter import narrowed, read
 
+# CUDA decodes levels to float16 at this fraction of their size, and the scale makes up for it.
+_SCALE_HEADROOM = 512
 KIND = "QuantizedLinear"
 NEAREST_BITS = (4, 8)
 NEAREST_GROUP_SIZES = (32, 64, 128)
@@ -44,7 +46,10 @@ class Contents(NamedTuple):
         return result
 
     def fits_float16(self) -> bool:
-        """Whether no weight or bias can overflow float16, and the top level of each group is a normal number in it."""
+        """Whether no weight or bias can overflow float16, and the top level of each group is a normal number in it.
+
+        That must hold both as the weight is stored and in the original basis.
+        """
         format, gains = self.op.format, np.abs([1.0] if self.factors is None else self.factors)
         top = max(map(abs, format.levels)) if format.levels else format.middle
         least, most = np.inf, 0.0
@@ -52,10 +57,11 @@ class Contents(NamedTuple):
             numbers = np.abs(self.packed.scales[part].astype(np.float32))
             scales, shifts = numbers[:, :: format.numbers_per_group], numbers[:, 1::2]
             scale, shift = float(scales.max()), float(shifts.max()) if format.shift else 0.0
-            most = max(most, scale * top * format.numbers_per_group + shift * (scale if format.shift == "zeros" else 1))
+            reach = scale * top * format.numbers_per_group + shift * (scale if format.shift == "zeros" else 1)
+            most = max(most, reach, scale * _SCALE_HEADROOM)
             least = min(least, top * float(np.where(scales > 0, scales, np.inf).min()))
-        most *= float(gains.max()) * (self.op.block or 1) ** 0.5
-        least *= float(np.where(gains > 0, gains, np.inf).min())
+        most *= max(float(gains.max()) * (self.op.block or 1) ** 0.5, 1)
+        least *= min(float(np.where(gains > 0, gains, np.inf).min()), 1)
         bias = 0.0 if self.bias is None else float(np.abs(self.bias).max(initial=0))
         limits = np.finfo(np.float16)
         return least >= float(limits.smallest_normal) and max(most, bias) < float(limits.max)

@@ -274,7 +274,7 @@ class QuantizedLayer:
     """Whether the turned `x` may be rounded to 11 bits. That, or rounding the weight, is always allowed between an `x`
     and an `out` of half types."""
     fits_float16: bool = False
-    """Whether the weight in the original basis, and the bias, are known to lie in float16's range."""
+    """Whether the weight, in either basis, and the bias are known to lie in float16's range."""
     prologue: Prologue | None = None
     """It comes before all the rest. A backend with no kernel that joins it does the steps of `prologue.apart`."""
 

@@ -15,11 +15,11 @@ from ...plan import quantized, slabs
 from ...plan.bases import is_power_of_two
 from ...plan.prologue import apart
 from ...plan.specs import QuantizedGemm, QuantizedLayer, Scratch, Spec
-from . import lower_layer_row, lower_packed, lower_quantized, packed_choice, prologue, tuning
+from . import lower_hopper, lower_layer_row, lower_packed, lower_quantized, packed_choice, prologue, tuning
 from .kernel import Kernel, Source
 from .lower_packed import Tiled
 from .packed_choice import Problem
-from .tuning import Packed, PackedTile, Slabs, Target
+from .tuning import HopperTile, Packed, PackedTile, Slabs, Target
 
 Steps: TypeAlias = Iterator[Kernel | Spec]
 
@@ -42,7 +42,10 @@ def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
         return apart(spec, scratch)
     if not tiled:
         return quantized.unfused(spec, scratch)
-    if variant := _slabs_for(spec, target):
+    variant = _slabs_for(spec, target)
+    if _within_warp(spec.block) and (tile := lower_hopper.tile_for(spec, target, variant is not None)):
+        return _in_slices(spec, tile, target, scratch)
+    if variant:
         decode = partial(lower_quantized.dequantize, factors=spec.factors, block=spec.block)
         return slabs.steps(spec, variant.nbytes, decode, scratch)
     return _in_tiles(spec, target, scratch)
@@ -75,6 +78,15 @@ def _slabs_for(spec: QuantizedLayer, target: Target) -> Slabs | None:
     return Slabs() if x.shape[0] >= tuning.SLAB_ROWS and x.has_runs(-1, 8) and out.has_runs(-1, 8) else None
 
 
+def _in_slices(spec: QuantizedLayer, tile: HopperTile, target: Target, scratch: Scratch) -> Steps:
+    m, k = spec.product.x.shape[0], int(spec.product.x.shape[1])
+    rows, depth = ceil_div(m, tile.lines) * tile.lines, ceil_div(k, lower_hopper.SLICE_DEPTH) * lower_hopper.SLICE_DEPTH
+    operand, width = (float16, depth) if spec.largest is None else (int32, depth // 4)
+    with scratch.borrow(operand, (rows, width)) as slices, scratch.borrow(float32, (rows, 1)) as scales:
+        yield _input(spec, operand, slices, scales, tile.lines)
+        yield lower_hopper.kernel(Tiled(replace(spec.product, x=slices, x_scales=scales), k, operand), tile, target)
+
+
 def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
     product, k = spec.product, int(spec.product.x.shape[1])
     m = product.x.shape[0]
@@ -102,7 +114,7 @@ def _in_tiles(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
         terms, groups = _TERMS if operand is bfloat16 else 1, ceil_div(k, product.group) if operand is int32 else 1
         lines = stack.enter_context(scratch.borrow(operand, (m * terms, padded(k) // (4 if operand is int32 else 1))))
         scales = None if operand is bfloat16 else stack.enter_context(scratch.borrow(float32, (m, groups)))
-        yield _input(spec, operand, lines, scales, target)
+        yield _input(spec, operand, lines, scales)
         yield _product(Tiled(replace(product, x=lines, x_scales=scales), k, operand, terms), target)
 
 
@@ -115,7 +127,7 @@ def _resident_rows(x: View, target: Target) -> int:
     return rows if rows * _TERMS * 2 * lower_packed.resident_depth(k) <= _RESIDENT_BYTES else 0
 
 
-def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | None, target: Target) -> Kernel:
+def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | None, slice_lines: int = 0) -> Kernel:
     x = spec.product.x
     m, k = x.shape[0], int(x.shape[1])
     inputs = prologue.inputs(x, spec.factors, spec.block, spec.prologue)
@@ -124,11 +136,13 @@ def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | Non
         inputs.roles,
         **inputs.defines,
         X_TYPE=x.dtype,
+        SLICE_LINES=slice_lines,
         FORM={int32: "CODES", float16: "HALF", bfloat16: "TERMS"}[operand],
         GROUP=spec.product.group if operand is int32 and k > spec.product.group else 0,
     )
     roles = [lines, x, scales, *[None] * 5, *inputs.views]
-    scalars = {"count": padded(k), "depth": k, "alpha": spec.largest or 0, **inputs.scalars}
+    width = lines.shape[1] * (4 if operand is int32 else 1)
+    scalars = {"count": width, "depth": k, "alpha": spec.largest or 0, **inputs.scalars}
     return Kernel("quantized_input", source, roles, m, 32 * min(ceil_div(k, _WARP_DEPTH), 32), scalars)
 
 

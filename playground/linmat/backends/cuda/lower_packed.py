@@ -19,7 +19,7 @@ _PAIRS_BYTES = 32 << 10
 # Products of two bytes can overflow int32 in a longer sum.
 _LONGEST_INTEGER_SUM = (1 << 17) - 1
 # The decoder's table and the rows' scales, which are not among the bytes that a launch asks for.
-_STATIC_BYTES = 2048
+STATIC_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _shared_bytes(work: Tiled, tile: PackedTile) -> int:
 
 def _fitted(work: Tiled, tile: PackedTile, room: int) -> PackedTile:
     """`tile`, with a shorter pipeline if wide codes or a smaller card leave no room for it."""
-    while _shared_bytes(work, tile) + _STATIC_BYTES > room:
+    while _shared_bytes(work, tile) + STATIC_BYTES > room:
         if tile.stages > 3:
             tile = tile._replace(stages=tile.stages - 1)
         elif tile.pairs and _has_pairs(work, tile) and tile.span == _PIECE:

@@ -17,6 +17,7 @@ _BYTES_PER_NS = 40
 _NS_PER_PRODUCT = {(False, False): 4.5e-4, (False, True): 2.2e-4, (True, False): 2.2e-4, (True, True): 0.7e-4}
 """By whether they are of warpgroups, and of integers."""
 _NS_PER_WAVE, _NS_PER_CLUSTER = 2000, 3500
+_NS_PER_DECODED, _NS_PER_DENSE_PRODUCT = 1.15e-3, 3.64e-4
 # Filling the table of pairs takes as long as it saves on this many weights.
 _WEIGHTS_FOR_PAIRS = 1 << 16
 # Clusters lie within one part of the chip, which leaves some multiprocessors idle.
@@ -99,3 +100,13 @@ def nanoseconds(problem: Problem, tile: PackedTile) -> float:
 @lru_cache(maxsize=1024)
 def choose(problem: Problem) -> PackedTile:
     return min(candidates(problem), key=lambda tile: nanoseconds(problem, tile))
+
+
+def best_nanoseconds(problem: Problem) -> float:
+    return nanoseconds(problem, choose(problem._replace(lines=bucket(problem.lines))))
+
+
+def slab_nanoseconds(problem: Problem) -> float:
+    """For decoding the whole weight, and then cuBLASLt."""
+    per_weight = _NS_PER_DECODED + problem.lines * _NS_PER_DENSE_PRODUCT / problem.multiprocessors
+    return 3 * _NS_PER_WAVE + problem.n * problem.k * per_weight

@@ -140,13 +140,28 @@ class PackedTile(NamedTuple):
         return 32 * self.across * self.down * self.deep
 
 
+class HopperTile(NamedTuple):
+    """A variant of gemm_quantized_hopper.cu, which explains the fields."""
+
+    groups: int
+    lines: int
+
+    @property
+    def name(self) -> str:
+        return "gemm_quantized_hopper"
+
+    @property
+    def cols(self) -> int:
+        return 64 * self.groups
+
+
 class Slabs(NamedTuple):
     """A packed weight is decoded for cuBLASLt, at most `nbytes` at a time."""
 
     nbytes: int = 96 << 20
 
 
-Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | PackedTile | Slabs | str
+Variant: TypeAlias = Matvec | TensorMatvec | Rows | Mixed | TensorMixed | Packed | PackedTile | HopperTile | Slabs | str
 """Kernels with nothing to tune go by name: "gemm_small", "cublaslt" and "fwht_strided"."""
 
 
@@ -233,4 +248,4 @@ def packed(rows: int, format: BlockFormat, pieces: int) -> Packed:
 
 
 SLAB_ROWS = 257
-"""From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every tile."""
+"""From this many rows on, decoding a weight once for cuBLASLt beats decoding it in every `PackedTile`."""
