@@ -5,6 +5,7 @@ python -m tests.benchmarks.in_browser --browser chromium "from tests.benchmarks.
 
 "rows" is 4096→11008, "between" its other row counts, "shapes" two more shapes, and "small" one row of a small model.
 A run with PyTorch ends by printing its times. Where there is none, pass them in: `main('webgpu', baselines={...})`.
+`matrices=False` does without a browser's subgroup matrices.
 """
 
 import copy
@@ -15,15 +16,18 @@ from functools import cache
 import numpy as np
 
 import linmat as lm
+from linmat.backends.webgpu.driver import MATRICES
+from linmat.engine.device import resolve
 from linmat.rounding.grids import gaussian_grid
 
-from .timing import check, print_table, seconds_within
+from .timing import check, print_table, seconds_added
 
 ROTATED_BYTES = 160 << 20
 MOST_COPIES = 32
 CHECKED_COLUMNS = 64
 BLOCK = 64
-SECONDS_A_RUN = 0.01
+# A wait for WebGPU takes a time that varies, most of all in a browser.
+CUDA_SECONDS, WEBGPU_SECONDS = 0.005, 0.06 if sys.platform == "emscripten" else 0.02
 
 PARTS = {
     "rows": ([(4096, 11008)], (1, 8, 32, 256, 2048)),
@@ -104,7 +108,8 @@ def seconds_of(name, layers, reference, x):
 
     step, rows = lm.capture(each, given), slice(None, None, -(-len(x) // 32))
     check(name, step(given)[rows, -CHECKED_COLUMNS:].numpy(), reference(x[rows].astype(np.float64)), 1e-3)
-    return seconds_within(SECONDS_A_RUN, lambda _: step(given), lambda: lm.synchronize(device)) / len(turns)
+    budget = CUDA_SECONDS if device.kind == "cuda" else WEBGPU_SECONDS
+    return seconds_added(budget, lambda: step(given), lambda: lm.synchronize(device)) / len(turns)
 
 
 def pytorch_seconds(torch, m, k, n):
@@ -116,7 +121,7 @@ def pytorch_seconds(torch, m, k, n):
     with torch.cuda.graph(graph):
         for weight in turns:
             torch.nn.functional.linear(x, weight)
-    return seconds_within(SECONDS_A_RUN, lambda _: graph.replay(), torch.cuda.synchronize) / len(turns)
+    return seconds_added(CUDA_SECONDS, graph.replay, torch.cuda.synchronize) / len(turns)
 
 
 def open_pytorch():
@@ -152,7 +157,10 @@ def shape_table(device, k, n, counts, dtype, baselines):
     print()
 
 
-def main(device, *parts, baselines=None):
+def main(device, *parts, baselines=None, matrices=True):
+    if not matrices:
+        backend = resolve(device).backend
+        backend.target = backend.target._replace(features=backend.target.features - {MATRICES})
     torch, baselines = open_pytorch(), dict(baselines or {})
     print(device if torch is None else f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}")
     for part in parts or ("rows",):

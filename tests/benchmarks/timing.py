@@ -60,3 +60,20 @@ def seconds_within(budget, function, wait, runs=3):
             calls, times = math.ceil(calls * min(budget / times[-1], 30)), []
     # The first run of its length may still have grown a pool.
     return statistics.median(times[1:]) / calls
+
+
+def seconds_added(budget, function, wait, runs=3):
+    """What each further call adds to a run of about `budget` seconds. The time of the wait drops out."""
+
+    def run(calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        wait()
+        return time.perf_counter() - start
+
+    run(1)
+    alone, further = statistics.median(run(1) for _ in range(runs)), 2
+    while (added := run(1 + further) - alone) < 0.6 * budget:
+        further = math.ceil(further * budget / max(added, budget / 8))
+    return statistics.median([added, *(run(1 + further) - alone for _ in range(runs - 1))]) / further
