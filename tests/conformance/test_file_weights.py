@@ -212,13 +212,13 @@ def test_where_nothing_can_block_the_file_serves_instead_of_a_read(webgpu, path,
 @posix
 def test_few_files_stay_open_and_only_while_they_are_needed(webgpu, tmp_path, weight, monkeypatch):
     gc.collect()
-    before = set(excerpts._open_files.values())
+    before = set(excerpts._open_files)
     monkeypatch.setattr(excerpts, "_MAX_OPEN_FILES", len(before) + 2)
     layers = []
     for i in range(4):
         lm.save_safetensors(tmp_path / str(i), {"w": weight + i})
         layers.append(lm.Linear.from_weights(loaded(tmp_path / str(i), webgpu)))
-    descriptors = [file.descriptor for file in excerpts._open_files.values() if file not in before]
+    descriptors = [file.descriptor for file in excerpts._open_files if file not in before]
     assert len(descriptors) == 2
     for i in range(4):
         assert_exact(layers[i].weight, weight + i)

@@ -173,20 +173,20 @@ def interrupted(function, at):
     return next(places) > at
 
 
-def test_a_signal_in_any_finaliser_or_callback_stops_the_call(gpu):
-    code = """
+def test_a_signal_in_any_finaliser_or_callback_stops_the_call(gpu, tmp_path):
+    code = f"""
     import signal
     from tests.benchmarks.interrupts import work
 
     def send(frame, event, _):
-        if event == "call" and frame.f_code.co_name in swallowing:
+        if event == "call" and frame.f_code.co_qualname.endswith(swallowing):
             passed.append(frame.f_code)
             if len(passed) == at + 1:
                 signal.raise_signal(signal.SIGINT)
 
-    swallowing = ("__del__", "remove", "_remove", "buffer_map_callback")
+    swallowing = ("__del__", ".remove", "._remove", "finalize.__call__", "buffer_map_callback")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    step, arrived = work(gpu), 0
+    step, arrived = work(gpu, {str(tmp_path)!r}), 0
     for at in range(60):
         passed = []
         try:

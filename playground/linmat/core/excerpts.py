@@ -10,12 +10,13 @@ import os
 import weakref
 import zlib
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, NoReturn
 
 import numpy as np
 
 from . import ram
 from .dtypes import NDArray
+from .weak import WeakSet
 
 WORTHWHILE_BYTES = 64 << 10
 """A smaller tensor is not worth keeping its file open for."""
@@ -28,13 +29,19 @@ _READ_BYTES = 16 << 20
 class OpenFile:
     """Closed when the last `Excerpt` of it is dropped."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.name = file.name
+    __slots__ = ("__del__", "__weakref__", "descriptor", "identity", "name")
+
+    def __init__(self, file: BinaryIO, identity: tuple[int, ...]) -> None:
+        self.name, self.identity = file.name, identity
         self.descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        # A finaliser that is written in Python would swallow a Ctrl-C that arrived in it.
+        self.__del__ = partial(os.close, self.descriptor)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a copy of an open file would close its descriptor a second time")
 
 
-_open_files: weakref.WeakValueDictionary[tuple[int, ...], OpenFile] = weakref.WeakValueDictionary()
+_open_files: WeakSet[OpenFile] = WeakSet()
 
 
 def keep_open(file: BinaryIO) -> OpenFile | None:
@@ -45,9 +52,10 @@ def keep_open(file: BinaryIO) -> OpenFile | None:
     try:
         status = os.fstat(file.fileno())
         identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-        kept = _open_files.get(identity)
+        kept = {each.identity: each for each in _open_files}.get(identity)
         if kept is None and len(_open_files) < _MAX_OPEN_FILES:
-            kept = _open_files[identity] = OpenFile(file)
+            kept = OpenFile(file, identity)
+            _open_files.add(kept)
     except OSError:
         return None
     return kept

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -13,30 +12,11 @@ import numpy as np
 from ..backends.protocol import Backend, Step
 from ..core.dtypes import NDArray
 from ..core.errors import ArgumentError, DeviceError
+from ..core.weak import WeakSet
 from . import faults
 from .storage import Storage
 
 T = TypeVar("T")
-
-
-class _Living:
-    """A weak set. `WeakSet` drops its dead by a callback in Python, which would swallow a Ctrl-C that arrived in it."""
-
-    def __init__(self) -> None:
-        self._references: set[weakref.ref[Storage]] = set()
-
-    def add(self, storage: Storage) -> None:
-        self._references.add(weakref.ref(storage, self._references.discard))
-
-    def update(self, storages: Iterable[Storage]) -> None:
-        for storage in storages:
-            self.add(storage)
-
-    def __contains__(self, storage: Storage) -> bool:
-        return weakref.ref(storage) in self._references
-
-    def __bool__(self) -> bool:
-        return bool(self._references)
 
 
 class Recording:
@@ -45,7 +25,7 @@ class Recording:
         self.steps: list[Step] = []
         self.written: set[Storage] = set()
         """What was given as `out`, apart from what the function made."""
-        self.made = _Living()
+        self.made: WeakSet[Storage] = WeakSet()
         """What the function allocated. It holds no values until a replay."""
         self.guards: list[Callable[[], object]] = []
         """Each is called before a replay, and raises if the replay would be wrong. False means that it cannot tell."""

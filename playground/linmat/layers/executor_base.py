@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import os
 import threading
-import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
 from ..core import options
 from ..core.errors import ArgumentError
 from ..core.view import Shape
+from ..core.weak import WeakSet
 from ..engine.device import DeviceLike
 from ..engine.profiling import Report
 from ..plan.products import Affine
@@ -44,7 +44,7 @@ def batch_of(x: Any, weight: Shape | None, bias: Any) -> int:
     return math.prod(LINEAR.result_shape(shapes)[:-1])
 
 
-_executors: weakref.WeakSet[ExecutorBase] = weakref.WeakSet()
+_executors: WeakSet[ExecutorBase] = WeakSet()
 
 
 def _renew_locks() -> None:
