@@ -27,8 +27,19 @@ fn to_bfloat16(value: vec4f) -> vec4u {
   return select(rounded, vec4u(0x7fc0u), (bits & vec4u(0x7fffffffu)) > vec4u(0x7f800000u));
 }
 
-// Two to a word on the way out. What is already rounded, and within the normal range, packs the same on every device.
+// Whether the device's own packing takes ties to even, overflows to infinity and keeps subnormals and NaN, as many do.
+// The factor comes from a parameter, so that the device answers and not its compiler.
+fn packs_as_we_round() -> bool {
+  let probes = vec4f(0x1.002p0f, 0x1.006p0f, 65520.0f, 0x1.8p-24f) * f32(min(p.grid_width, 1u));
+  let special = pack2x16float(bitcast<vec2f>(vec2u(0x7fc00000u, 0xff800000u) * min(p.grid_width, 1u)));
+  let kept = (special & 0x7fffu) > 0x7c00u && (special >> 16u) == 0xfc00u;
+  return kept && pack2x16float(probes.xy) == 0x3c023c00u && pack2x16float(probes.zw) == 0x00027c00u;
+}
+
+// Two to a word on the way out.
 fn to_float16_pairs(value: vec4f) -> vec2u {
+  if (packs_as_we_round()) { return vec2u(pack2x16float(value.xy), pack2x16float(value.zw)); }
+  // What is already rounded, and within the normal range, packs the same on every device.
   let bits = bitcast<vec4u>(value);
   let above = (bits << vec4u(1u)) - vec4u(0x71000000u);
   if (max(max(above.x, above.y), max(above.z, above.w)) < 0x8effe000u - 0x71000000u) {

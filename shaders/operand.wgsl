@@ -81,12 +81,14 @@ fn ${name}_put(i: u32, bits: u32) {
 #end
 
 fn ${name}_store(i: u32, step: u32, last: u32, value: ${run_type}) {
-  let bits = ${f"to_{operand.dtype}" if half else "bitcast<vec4u>"}(value);
-#if operand.vector and element_bits == 8
-  ${name}_data[i >> 2u] = bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u);
+#if operand.vector and half
+  ${name}_data[i >> 2u] = to_${operand.dtype}_pairs(value);
+#elif operand.vector and element_bits == 8
+  ${name}_data[i >> 2u] = u32(value.x | (value.y << 8u) | (value.z << 16u) | (value.w << 24u));
 #elif operand.vector
-  ${name}_data[i >> 2u] = ${"bits.xz | (bits.yw << vec2u(16u))" if half else "bits"};
+  ${name}_data[i >> 2u] = bitcast<vec4u>(value);
 #else
+  let bits = ${f"to_{operand.dtype}" if half else "bitcast<vec4u>"}(value);
   ${name}_put(i, bits.x);
 #for j in (1, 2, 3)
   if (last >= ${j}u) { ${name}_put(i + ${j}u * step, bits[${j}]); }
