@@ -27,6 +27,8 @@ _SMALLEST_FACTOR = 2.0**-126
 _RUN = 8
 # From these sides and multiply-adds on, that repays padded copies of the matrices.
 _PADDED_SIDE, _PADDED_WORK = 192, 1 << 31
+# Lines of whole pairs have kernels that are less slow.
+_PADDED_SIDE_OF_PAIRS = 384
 
 
 class Matrix(NamedTuple):
@@ -107,7 +109,7 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
     whole = (m, n) == spec.out.shape[-2:]
 
     k = spec.a.shape[-1]
-    pads = dtype.itemsize == 2 and min(m, n, k) >= _PADDED_SIDE and spec.out.size * k >= _PADDED_WORK
+    pads = dtype.itemsize == 2 and spec.out.size * k >= _PADDED_WORK and min(m, n, k) >= _padded_side(spec)
     padded_k, padded_n = (ceil_div(size, _RUN) * _RUN if pads else size for size in (k, n))
 
     def is_slow(view: View) -> bool:
@@ -139,6 +141,11 @@ def steps(spec: Gemm, scratch: Scratch) -> Iterator[Kernel | BlasCall]:
         yield BlasCall(Gemm(a, b, sums, beta=0.0, allow_tf32=spec.allow_tf32), None, wide)
         sums = sums.narrow(-1, 0, n)
         yield from epilogue(spec, sums if whole else sums.broadcast(spec.out.shape), scratch)
+
+
+def _padded_side(spec: Gemm) -> int:
+    pairs = all(view.has_runs(-1, 2) or view.has_runs(-2, 2) for view in (spec.a, spec.b, spec.out))
+    return _PADDED_SIDE_OF_PAIRS if pairs else _PADDED_SIDE
 
 
 def _pack(view: View, packed: View, depth_axis: int, scratch: Scratch) -> Iterator[Kernel]:

@@ -46,7 +46,6 @@ def library() -> Any:
     except (RuntimeError, OSError) as error:
         raise DeviceError(f"cuBLASLt could not be loaded: {error}") from error
     lib.cublasLtGetStatusString.restype = ctypes.c_char_p
-    lib.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
     return lib
 
 
@@ -151,6 +150,16 @@ class Matmul:
         ]
         self._scalars = (c_double * 2 if double else c_float * 2)()
         self._choice = _Heuristic()
+        # ctypes takes its own objects several times as fast as it converts numbers, so they are made once.
+        self._matrices = a, b, c, d = [c_void_p() for _ in range(4)]
+        self._handle, self._workspace, self._stream, self._bias = (c_void_p() for _ in range(4))
+        alpha, beta = byref(self._scalars), byref(self._scalars, ctypes.sizeof(self._scalars) // 2)
+        layouts = [layout.pointer for layout in self._layouts]
+        self._arguments = (
+            *(self._handle, self._operation.pointer),
+            *(alpha, a, layouts[0], b, layouts[1], beta, c, layouts[2], d, layouts[3]),
+            *(byref(self._choice), self._workspace, c_size_t(WORKSPACE_BYTES), self._stream),
+        )
         self._sizes: Sizes | None = None
         self.supported = self._resize(session, sizes)
 
@@ -165,7 +174,7 @@ class Matmul:
                 self._preference.set(_ALIGNMENT_A + i, c_uint32(sizes.alignments[i]))
         if sizes.bias_offset is not None:
             # The heuristic looks at the bias's alignment, and reads nothing.
-            self._operation.set(_BIAS_POINTER, c_void_p(session.workspace.block.address + sizes.bias_offset % 256))
+            self._point_at_bias(session.workspace.block.address + sizes.bias_offset % 256)
         found = c_int()
         described = [self._operation.pointer, *(layout.pointer for layout in self._layouts), self._preference.pointer]
         search = library().cublasLtMatmulAlgoGetHeuristic
@@ -181,17 +190,19 @@ class Matmul:
         """`addresses` are those of the buffers of `BlasCall.views`. False if there is no algorithm, and nothing ran."""
         if sizes is not self._sizes and not self._resize(session, sizes):
             return False
-        if sizes.bias_offset is not None:
-            self._operation.set(_BIAS_POINTER, c_void_p(addresses[4] + sizes.bias_offset))
-        matmul, alpha = library().cublasLtMatmul, ctypes.addressof(self._scalars)
-        beta = alpha + ctypes.sizeof(self._scalars) // 2
-        a, b, c, d = (layout.pointer for layout in self._layouts)
+        if sizes.bias_offset is not None and (bias := addresses[4] + sizes.bias_offset) != self._bias.value:
+            self._point_at_bias(bias)
+        self._handle.value, self._workspace.value = session.handle.pointer.value, session.workspace.block.address
+        self._stream.value = stream
+        a, b, c, d = self._matrices
         for at in sizes.offsets:
-            status = matmul(
-                *(session.handle.pointer, self._operation.pointer),
-                *(alpha, addresses[0] + at[0], a, addresses[1] + at[1], b),
-                *(beta, addresses[2] + at[2], c, addresses[3] + at[3], d),
-                *(ctypes.addressof(self._choice), session.workspace.block.address, WORKSPACE_BYTES, stream),
-            )
-            _check("Matmul", status)
+            a.value, b.value = addresses[0] + at[0], addresses[1] + at[1]
+            c.value, d.value = addresses[2] + at[2], addresses[3] + at[3]
+            if status := library().cublasLtMatmul(*self._arguments):
+                _check("Matmul", status)
         return True
+
+    def _point_at_bias(self, address: int) -> None:
+        self._bias.value = None
+        self._operation.set(_BIAS_POINTER, c_void_p(address))
+        self._bias.value = address
