@@ -27,6 +27,14 @@ def test_the_edges_of_each_tile(device, rng, shape):
     check_copy(device, placed(x, "float32", device).T, x.T, "float32")
 
 
+@pytest.mark.parametrize(("length", "lead"), [(6, 0), (130, 2), (130, 1)])
+def test_large_copies_of_half_rows(device, rng, length, lead):
+    x = integers(rng, 33, (1 << 15) // length + 1, length)
+    with guarded(x.swapaxes(0, 1).shape, "float16", device, lead=lead, gap=2) as out:
+        out[...] = placed(x, "float16", device).transpose(1, 0, 2)
+        assert_exact(out, x.swapaxes(0, 1))
+
+
 def test_every_permutation_of_four_axes(device, rng):
     x = integers(rng, 3, 17, 31, 33, high=10000)
     resident = placed(x, "float32", device)

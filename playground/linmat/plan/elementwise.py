@@ -17,6 +17,8 @@ from .specs import Elementwise, Scratch, Spec
 
 _NAMES = {1: ("x",), 2: ("x1", "x2"), 3: ("condition", "x1", "x2")}
 
+_LARGE_COPY = 1 << 20
+
 
 def elementwise(formula: Formula, inputs: Sequence[View | float], outs: Sequence[View]) -> Elementwise:
     """The spec with its inputs broadcast to the outputs, in as few axes as their strides allow."""
@@ -36,6 +38,23 @@ def apply(function: str | None, inputs: Sequence[View | float], out: View) -> El
 
 def copy(source: View, out: View) -> Elementwise:
     return apply(None, [source], out)
+
+
+def in_words(spec: Elementwise) -> Elementwise:
+    """A large copy of half-precision rows as one of int32, which halves a GPU's work on indices. Any other as it is."""
+    if spec.formula.steps or len(spec.inputs) != 1 or len(spec.outs) != 1:
+        return spec
+    x, out = spec.inputs[0], spec.outs[0]
+    if not isinstance(x, View) or x.dtype is not out.dtype or x.dtype.itemsize != 2 or x.ndim < 2:
+        return spec
+    if out.size < _LARGE_COPY or not (x.has_runs(-1, 2) and out.has_runs(-1, 2)):
+        return spec
+
+    def words(view: View) -> View:
+        shape, strides = (*view.shape[:-1], view.shape[-1] // 2), (*(step // 2 for step in view.strides[:-1]), 1)
+        return view._replace(dtype=int32, shape=shape, strides=strides, offset=view.offset // 2)
+
+    return copy(words(x), words(out))
 
 
 def kind_of(x: View | float) -> Kind:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.dtypes import DType, accumulator
 from ...core.view import View, ceil_div
-from ...plan.elementwise import in_stages
+from ...plan.elementwise import in_stages, in_words
 from ...plan.products import epilogue as describe_epilogue
 from ...plan.specs import Elementwise, Gemm, Scratch
 from ...plan.transposes import as_transpose
@@ -29,6 +29,7 @@ def real(views: Sequence[View | None]) -> DType:
 
 
 def elementwise(spec: Elementwise, scratch: Scratch, name: str = "elementwise") -> Iterator[Kernel]:
+    spec = in_words(spec)
     if tiled := as_transpose(spec):
         yield from transpose(tiled)
         return

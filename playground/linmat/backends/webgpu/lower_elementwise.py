@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...core.view import View, ceil_div
-from ...plan.elementwise import in_stages
+from ...plan.elementwise import in_stages, in_words
 from ...plan.specs import Elementwise, Scratch
 from ...plan.transposes import as_transpose
 from . import expressions, splitting
@@ -24,6 +24,7 @@ _LONG_ROW = 1 << 16
 
 
 def elementwise(spec: Elementwise, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    spec = in_words(spec)
     if tiled := as_transpose(spec):
         yield from transpose(tiled, target)
         return
