@@ -30,7 +30,7 @@ from .sweep_results import Shot
 LARGEST_ROOM = Room(256 << 20, 1 << 38)
 # A run is short, because there are hundreds. It lasts several times as long as a wait for an idle device does.
 RUN_SECONDS = 0.006
-_WAITS_IN_A_RUN = 10
+_WAITS_IN_A_RUN = 20
 
 _SMALLEST_BYTES, _SMALLEST_SIDE, _LARGEST_SIDE = 1 << 18, 128, 4096
 # Sizes grow until a copy and a product take this long.
