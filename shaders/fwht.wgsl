@@ -14,16 +14,46 @@
 // PARTS      1, or 2 or 4 to pass a part of each vec4 at a time, in that much less workgroup memory
 // ORDER      that of the coefficients. Unless it is natural, STORES has each vec4 that a thread stores: its index
 //            relative to the thread's first one, and the register and component of each of its elements
+// TURNED     whether the point lies below the column until the store, as it does in x
+// CHECKS     None for floats. For int32, "sums" or "halves", as `Checked` in plan/specs.py describes
 // FOLDS      whether tiles come in pairs, the halves of a row. Each starts as the sum or the difference of both
 // SOURCE     "x", or "out" when the pass is in place
 #include "common.wgsl"
+#let KIND = "i32" if CHECKS else "f32"
 #let REGISTERS = len(ROUNDS[0].places)
 #let VECTORS = 1 << (TILE_BITS - 2)
 #let COMPONENTS = ["xyzw"[i : i + 4 // PARTS] for i in range(0, 4, 4 // PARTS)]
-#let RUN = "col" if COLUMN_BITS else "point"
+#let STORED_RUN = "col" if COLUMN_BITS else "point"
+#let RUN = "point" if TURNED else STORED_RUN
+
+alias Four = vec4<${KIND}>;
+
+#if CHECKS
+var<private> wrong: i32;
+
+#end
+#for width in (2, 4)
+fn butterfly${width}(a: vec${width}<${KIND}>, b: vec${width}<${KIND}>) -> array<vec${width}<${KIND}>, 2> {
+#if CHECKS == "halves"
+  let difference = (a >> vec${width}(1u)) - (b >> vec${width}(1u));
+  let sum = difference + b;
+  let telltale = a ^ b;
+#else
+  let difference = a - b;
+  let sum = a + b;
+#if CHECKS
+  let telltale = ((a ^ sum) & (b ^ sum)) | ((a ^ b) & (a ^ difference));
+#end
+#end
+#if CHECKS
+  wrong |= ${" | ".join(f"telltale[{i}]" for i in range(width))};
+#end
+  return array(sum, difference);
+}
+#end
 
 #if len(ROUNDS) > 1
-var<workgroup> tile: array<${"f32" if PARTS == 4 else f"vec{4 // PARTS}f"}, ${VECTORS}>;
+var<workgroup> tile: array<${KIND if PARTS == 4 else f"vec{4 // PARTS}<{KIND}>"}, ${VECTORS}>;
 
 // Folding high bits into the low ones puts neighbouring threads on different banks in every round.
 fn slot(vector: u32) -> u32 {
@@ -39,8 +69,18 @@ struct Run {
   exists: bool,
 }
 
-fn find(group: u32, vector: u32) -> Run {
+// The index of the first element of a vec4 that the rounds count.
+fn upright(vector: u32) -> u32 {
   let index = vector * 4u;
+#if TURNED
+  let both = ${(1 << POINT_BITS + COLUMN_BITS) - 1}u;
+  return (index & ~both) | ((index << ${COLUMN_BITS}u) & both) | ((index & both) >> ${POINT_BITS}u);
+#else
+  return index;
+#end
+}
+
+fn find(group: u32, index: u32) -> Run {
   let point = (index >> ${COLUMN_BITS}u) & ${(1 << POINT_BITS) - 1}u;
 #if COLUMN_BITS
   let row = ((group / p.tiles_across) << ${TILE_BITS - POINT_BITS - COLUMN_BITS}u) + (index >> ${POINT_BITS + COLUMN_BITS}u);
@@ -71,31 +111,33 @@ fn partner(run: Run, group: u32) -> Run {
 }
 #end
 
-fn begin(run: Run, given: vec4f) -> vec4f {
+fn begin(run: Run, given: Four) -> Four {
   var v = given;
 #if "signs_before" in OPERANDS
-  if (run.exists) { v *= signs_before_load(run.at.signs_before, p.signs_before_${RUN}, run.last); }
+  if (run.exists) { v *= signs_before_load(run.at.signs_before, p.signs_before_${RUN}, ${"3u" if TURNED else "run.last"}); }
 #end
 #if 0 in IN_VECTOR
-  v = vec4f(v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w);
+  let pairs = butterfly2(v.xz, v.yw);
+  v = Four(pairs[0], pairs[1]).xzyw;
 #end
 #if 1 in IN_VECTOR
-  v = vec4f(v.xy + v.zw, v.xy - v.zw);
+  let halves = butterfly2(v.xy, v.zw);
+  v = Four(halves[0], halves[1]);
 #end
   return v;
 }
 
-fn scaled(run: Run, sum: vec4f) -> vec4f {
-  var v = sum * p.scale;
+fn scaled(run: Run, sum: Four) -> Four {
+  var v = sum${"" if CHECKS else " * p.scale"};
 #if "signs_after" in OPERANDS
-  v *= signs_after_load(run.at.signs_after, p.signs_after_${RUN}, run.last);
+  v *= signs_after_load(run.at.signs_after, p.signs_after_${STORED_RUN}, run.last);
 #end
   return v;
 }
 
 #if not OPERANDS["out"].wide
-fn finish(run: Run, sum: vec4f) {
-  if (run.exists) { out_store(run.at.out, p.out_${RUN}, run.last, scaled(run, sum)); }
+fn finish(run: Run, sum: Four) {
+  if (run.exists) { out_store(run.at.out, p.out_${STORED_RUN}, run.last, scaled(run, sum)); }
 }
 #end
 
@@ -124,7 +166,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let first${r} = ${" | ".join(f"((thread & {mask}u) {'<<' if shift >= 0 else '>>'} {abs(shift)}u)" for mask, shift in round.spread)};
 #if r == 0
 #for i, place in enumerate(round.places)
-  let run${i} = find(group, first0 | ${place}u);
+  let run${i} = find(group, upright(first0) | upright(${place}u));
   let bits${i} = ${f"bits{i - 1}.zwzw" if OPERANDS[SOURCE].wide and i % 2 else f"fetch(run{i})"};
 #if FOLDS
   let other${i} = ${f"other{i - 1}.zwzw" if OPERANDS[SOURCE].wide and i % 2 else f"fetch(partner(run{i}, group))"};
@@ -152,38 +194,41 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
 #end
 #for i in range(REGISTERS)
-  v${i} = vec4f(${", ".join(f"{part}{r}_{i}" for part in COMPONENTS)});
+  v${i} = Four(${", ".join(f"{part}{r}_{i}" for part in COMPONENTS)});
 #end
 #end
 #for distance in round.butterflies
 #for i in range(REGISTERS)
 #if not i & distance
-  { let low = v${i}; v${i} = low + v${i + distance}; v${i + distance} = low - v${i + distance}; }
+  { let both = butterfly4(v${i}, v${i + distance}); v${i} = both[0]; v${i + distance} = both[1]; }
 #end
 #end
 #end
 #end
 
+#if CHECKS
+  if (${"(wrong & 1) != 0" if CHECKS == "halves" else "wrong < 0"}) { out_faults_put(p.out_faults_offset, 1u); }
+#end
   let first = first${len(ROUNDS) - 1};
 #if ORDER != "natural"
-  let to = ordered(group, first * 4u);
+  let to = ordered(group, upright(first));
 #for place, elements in STORES
   {
-    let v = vec4f(${", ".join(f"v{i}[{component}]" for i, component in elements)});
-    finish(find(group, (to >> 2u) ^ ${place}u), select(v, v.wzyx, (to & 3u) != 0u));
+    let v = Four(${", ".join(f"v{i}[{component}]" for i, component in elements)});
+    finish(find(group, (to & ~3u) ^ ${4 * place}u), select(v, v.wzyx, (to & 3u) != 0u));
   }
 #end
 #elif OPERANDS["out"].wide
 #for i, place in list(enumerate(ROUNDS[-1].places))[::2]
   {
-    let run = find(group, first | ${place}u);
-    let next = find(group, first | ${place + 1}u);
+    let run = find(group, upright(first | ${place}u));
+    let next = find(group, upright(first | ${place + 1}u));
     if (run.exists) { out_store_eight(run.at.out, scaled(run, v${i}), scaled(next, v${i + 1})); }
   }
 #end
 #else
 #for i, place in enumerate(ROUNDS[-1].places)
-  finish(find(group, first | ${place}u), v${i});
+  finish(find(group, upright(first | ${place}u)), v${i});
 #end
 #end
 }

@@ -12,12 +12,12 @@
 
 fn fetch(at: Place, point: u32, run: u32) -> vec4u {
   let index = point + (min(run, ${ORDER - 1}u) << ${RUN_BITS}u);
-  return ${SOURCE}_fetch(at.${SOURCE} + offset(index, p.${SOURCE}_run, p.${SOURCE}_point), p.${SOURCE}_point, 3u);
+  return ${SOURCE}_fetch(${SOURCE}_at(at, index), p.${SOURCE}_${ALONG}, 3u);
 }
 
 // Runs past the base's order are zeros.
 fn term(at: Place, point: u32, run: u32, bits: vec4u) -> vec4f {
-  return select(vec4f(0.0), decode(at, point + (min(run, ${ORDER - 1}u) << ${RUN_BITS}u), bits), run < ${ORDER}u);
+  return select(vec4f(0.0), decode(at, point + (min(run, ${ORDER - 1}u) << ${RUN_BITS}u), bits, 3u), run < ${ORDER}u);
 }
 
 @compute @workgroup_size(${THREADS})
@@ -75,7 +75,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   workgroupBarrier();
 #end
 #for i in range(min(CHUNK, EACH - first))
-  tile[slot(${i * THREADS}u + thread)] = within_vector(sum${first + i});
+  tile[slot(${i * THREADS}u + thread)] = sum${first + i};
 #end
   butterflies(group, thread, ${first * THREADS}u, ${min(CHUNK, EACH - first) * THREADS}u);
 #end

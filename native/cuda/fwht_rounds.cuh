@@ -12,6 +12,8 @@
 // SHUFFLES     the bits of the lane that do
 // CLUSTER_BITS the highest bits of the point, which lie across the blocks of a cluster (sm_90 on)
 // ORDERING     an `Ordering`. Only NATURAL goes with a cluster
+// CHECKING     a `Checking`. Unless it is FLOATS, the floats are the bits of int32, and there are no SHUFFLES
+// TURNED       whether the point lies below the column until the coefficients are ordered, as it does in x
 #pragma once
 #include "fwht.cuh"
 
@@ -21,6 +23,23 @@ constexpr int butterflies[] = {BUTTERFLIES};
 constexpr int ROUNDS = sizeof(butterflies) / sizeof(int);
 
 using Registers = float[REGISTERS * 4];
+
+enum Checking { FLOATS, WHOLE_SUMS, HALVED_SUMS };
+
+// `combine`, or the same for integers as `Checked` in plan/specs.py describes it.
+template <int MASK>
+INLINE void butterflies_of(const Params& p, Registers& v) {
+  if constexpr (CHECKING == FLOATS) return combine<MASK>(v);
+  u32 wrong = 0;
+  each_pair<MASK>(v, [&](float& low, float& high) {
+    const u32 a = __float_as_uint(low), b = __float_as_uint(high);
+    const u32 difference = CHECKING == HALVED_SUMS ? (int(a) >> 1) - (int(b) >> 1) : a - b;
+    const u32 sum = CHECKING == HALVED_SUMS ? difference + b : a + b;
+    wrong |= CHECKING == HALVED_SUMS ? a ^ b : ((a ^ sum) & (b ^ sum)) | ((a ^ b) & (a ^ difference));
+    low = __uint_as_float(sum), high = __uint_as_float(difference);
+  });
+  if (wrong & (CHECKING == HALVED_SUMS ? 1 : 1u << 31)) ((int*)p.data[SECOND])[p.operand[SECOND].offset] = 1;
+}
 
 template <int ROUND, int FIRST_DIGIT, int BITS>
 INLINE u32 deposit(u32 value) {
@@ -45,7 +64,7 @@ INLINE void write_tile(const Registers& v) {
 }
 
 template <int ROUND>
-INLINE void rounds_from(Registers& v) {
+INLINE void rounds_from(const Params& p, Registers& v) {
   if constexpr (ROUND < ROUNDS) {
     extern __shared__ float4 tile[];
     write_tile<ROUND - 1>(v);
@@ -56,8 +75,8 @@ INLINE void rounds_from(Registers& v) {
       const float4 read = tile[to ^ slot(of_register<ROUND>(r))];
       v[4 * r] = read.x, v[4 * r + 1] = read.y, v[4 * r + 2] = read.z, v[4 * r + 3] = read.w;
     }
-    combine<butterflies[ROUND] * 4>(v);
-    rounds_from<ROUND + 1>(v);
+    butterflies_of<butterflies[ROUND] * 4>(p, v);
+    rounds_from<ROUND + 1>(p, v);
   }
 }
 
@@ -67,6 +86,12 @@ constexpr bool REDEALT = CLUSTER_BITS || ORDERING != NATURAL;
 // Half types move two vectors at once, where the thread holds neighbours.
 template <class T> constexpr int LOADED = 4 / sizeof(T);
 template <class T> constexpr int STORED = sizeof(T) == 2 && !REDEALT && (layouts[ROUNDS - 1] & 15) == 0 ? 2 : 1;
+
+// From an index as the layouts count it. This is linear over XOR.
+INLINE u32 upright(u32 index) {
+  constexpr u32 BOTH = (1 << (POINT_BITS + COLUMN_BITS)) - 1;
+  return TURNED ? (index & ~BOTH) | (index << COLUMN_BITS & BOTH) | (index & BOTH) >> POINT_BITS : index;
+}
 
 // The index of an element within the cluster's tiles is a part from the thread plus a part from the register.
 INLINE u32 loaded_by_thread() { return blockIdx.x % CLUSTER << TILE_BITS | 4 * of_thread<0>(); }
@@ -80,7 +105,7 @@ INLINE u32 stored_in_register(int r) {
 }
 
 // Each block takes one slice from the tiles of all.
-INLINE void cluster_round(Registers& v) {
+INLINE void cluster_round(const Params& p, Registers& v) {
 #if CLUSTER_BITS
   extern __shared__ float4 tile[];
   write_tile<ROUNDS - 1>(v);
@@ -96,7 +121,7 @@ INLINE void cluster_round(Registers& v) {
                  : "memory");
   }
   asm volatile("barrier.cluster.arrive;" ::: "memory");
-  combine<(CLUSTER - 1) * 4>(v);
+  butterflies_of<(CLUSTER - 1) * 4>(p, v);
 #endif
 }
 
@@ -114,7 +139,8 @@ INLINE u32 bank_spread(u32 index) { return index ^ ((index >> 5 ^ index >> 10) &
 
 // Coefficients pass through shared memory in dyadic order. These give the place there of one in natural order, and of
 // one in the order wanted. Both are linear over XOR, so the register's part of an address is a constant.
-INLINE u32 place_of_natural(u32 index) {
+INLINE u32 place_of_natural(u32 as_laid_out) {
+  const u32 index = upright(as_laid_out);
   u32 reversed = 0;
 #pragma unroll
   for (int bit = 0; bit < POINT_BITS; bit++)
@@ -141,8 +167,8 @@ INLINE void reorder(Registers& v, bool odd_first_row) {
 }
 
 // From the registers as they were loaded to the registers as they are stored.
-INLINE void transform_tile(Registers& v, float scale, bool odd_first_row) {
-  combine<butterflies[0] * 4 + (1 << IN_VECTOR) - 1>(v);
+INLINE void transform_tile(const Params& p, Registers& v, bool odd_first_row) {
+  butterflies_of<butterflies[0] * 4 + (1 << IN_VECTOR) - 1>(p, v);
 #pragma unroll
   for (int distance = 1; distance <= SHUFFLES; distance *= 2)
     if (SHUFFLES & distance) {
@@ -150,9 +176,11 @@ INLINE void transform_tile(Registers& v, float scale, bool odd_first_row) {
 #pragma unroll
       for (int i = 0; i < REGISTERS * 4; i++) v[i] = fmaf(sign, v[i], __shfl_xor_sync(~0u, v[i], distance));
     }
-  rounds_from<1>(v);
-  cluster_round(v);
+  rounds_from<1>(p, v);
+  cluster_round(p, v);
   if constexpr (ORDERING != NATURAL) reorder(v, odd_first_row);
+  if constexpr (CHECKING != FLOATS) return;
+  const float scale = p.alpha;
 #pragma unroll
   for (int i = 0; i < REGISTERS * 4; i++) v[i] *= scale;
 }

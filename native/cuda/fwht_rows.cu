@@ -41,7 +41,7 @@ INLINE void transform(const Params& p, i64 start, int length) {
   for (int i = 0; i < REGISTERS / VECTORS; i++) unpack<X_TYPE>(bits[i], v + 4 * VECTORS * i);
   if constexpr (SIGNS == SIGNS_BEFORE) apply_signs(p, start, first, [](int r) { return loaded_in_register(r); }, v);
 
-  transform_tile(v, p.alpha, start >> POINT_BITS & 1);
+  transform_tile(p, v, start >> POINT_BITS & 1);
 
   const int last = stored_by_thread();
   if constexpr (SIGNS == SIGNS_AFTER) apply_signs(p, start, last, [](int r) { return stored_in_register(r); }, v);

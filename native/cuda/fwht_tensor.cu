@@ -173,14 +173,7 @@ KERNEL(THREADS, BLOCKS) {
   int length = ROWS == 1 ? TILE : min(p.count - start, i64(TILE));
   const X_TYPE* x = (const X_TYPE*)p.data[FIRST] + p.operand[FIRST].offset + start;
   OUT_TYPE* out = (OUT_TYPE*)p.data[OUT] + p.operand[OUT].offset + start;
-  if constexpr (BASE_ALONE) {
-    i64 rest = blockIdx.x;
-    const i64 column = RUN * split(rest, (p.size[AXES - 2] - 1) / RUN + 1);
-    const Place place = locate(p, rest, AXES - 2);
-    length = min(p.size[AXES - 2] - column, i64(RUN));
-    x = (const X_TYPE*)p.data[FIRST] + place.at[FIRST] + column;
-    out = (OUT_TYPE*)p.data[OUT] + place.at[OUT] + column;
-  }
+  if constexpr (BASE_ALONE) length = find_columns<RUN>(p, x, out);
   const int lane = threadIdx.x % 32;
   i64 periods = start;
   const u32 phase = SIGNS == OUT ? 0 : split(periods, p.depth);

@@ -47,7 +47,7 @@ template <class X, class Signs>
 INLINE void load_share(const Share& share, Registers& v) {
 #pragma unroll
   for (int r = 0; r < REGISTERS; r += LOADED<X>) {
-    const u32 index = loaded_in_register(r);
+    const u32 index = upright(loaded_in_register(r));
     if constexpr (X_RUNS) {
       unpack<X>(share.has(index) ? *(const uint4*)share.at<X>(FIRST, index) : uint4{0, 0, 0, 0}, v + 4 * r);
     } else {
@@ -57,7 +57,8 @@ INLINE void load_share(const Share& share, Registers& v) {
   }
   if constexpr (GIVEN<Signs>) {
 #pragma unroll
-    for (int i = 0; i < 4 * REGISTERS; i++) v[i] *= share.read<Signs>(SIGNS_BEFORE, loaded_in_register(i / 4) + i % 4);
+    for (int i = 0; i < 4 * REGISTERS; i++)
+      v[i] *= share.read<Signs>(SIGNS_BEFORE, upright(loaded_in_register(i / 4) + i % 4));
   }
 }
 
@@ -91,7 +92,7 @@ TILE_KERNEL {
   const int columns = min(p.size[COLUMN] - column, i64(1) << COLUMN_BITS);
 
   Registers v;
-  load_share<X_TYPE, BEFORE>(Share(p, tile, rows, columns, loaded_by_thread()), v);
-  transform_tile(v, p.alpha, row & 1);
+  load_share<X_TYPE, BEFORE>(Share(p, tile, rows, columns, upright(loaded_by_thread())), v);
+  transform_tile(p, v, row & 1);
   store_share<OUT_TYPE, AFTER>(Share(p, tile, rows, columns, stored_by_thread()), v);
 }

@@ -87,3 +87,13 @@ def test_a_base_along_another_axis_and_on_long_rows(device, rng, shape, axis):
             lm.fwht(placed(x, "float16", device), axis, signs=signs, scale=1, out=out, out_dtype="float32"), expected
         )
         assert_exact(lm.ifwht(out, axis, signs=signs, norm="forward", out=out), x * shape[axis])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 576, 24), "float16"), ((1, 1536, 44), "float32"), ((3, 20, 68), "float32")], ids=str
+)
+def test_a_base_and_its_runs_take_one_pass_across_columns(device, rng, shape, dtype):
+    x = integers(rng, *shape) // 2
+    with guarded(shape, dtype, device, lead=8, gap=4) as out:
+        lm.fwht(placed(x, dtype, device), 1, norm="backward", out=out)
+        assert_exact(out, reference(x.swapaxes(1, 2)).swapaxes(1, 2))

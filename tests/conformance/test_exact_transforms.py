@@ -28,6 +28,21 @@ def test_int32_with_signs_bases_and_orders(device, rng, n, order):
 
 
 @pytest.mark.parametrize(
+    ("shape", "axis", "order"),
+    [((1, 1 << 18), 1, "natural"), ((1 << 16,), 0, "sequency"), ((32, 7), 0, "natural")],
+    ids=str,
+)
+def test_int32_is_checked_in_every_pass(device, rng, shape, axis, order):
+    x, options = rng.integers(-(1 << 19), 1 << 19, shape), {"axis": axis, "norm": "backward", "order": order}
+    y = lm.fwht(lm.asarray(x, "int32", device), **options)
+    np.testing.assert_array_equal(y.numpy(), lm.fwht(1.0 * x, **options, device="cpu"))
+    np.testing.assert_array_equal(lm.ifwht(y, **options).numpy(), x)
+    # Only the last butterfly overflows.
+    with pytest.raises(lm.DTypeError, match="int32 cannot hold"):
+        lm.fwht(lm.asarray(np.full(shape, (1 << 31) // shape[axis]), "int32", device), **options).numpy()
+
+
+@pytest.mark.parametrize(
     ("function", "first"), [(lm.fwht, [(1 << 31) - 1, 1]), (lm.fwht, [0, -(1 << 31)]), (lm.ifwht, [1, 0])]
 )
 def test_what_int32_cannot_hold_is_an_error(device, function, first):

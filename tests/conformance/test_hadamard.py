@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.plan.hadamard import natural_positions
 
 from .checks import (
     HALVES,
@@ -175,6 +176,19 @@ def test_orders_at_every_length(device, rng, order, shape, axis):
         lm.fwht(x, axis, order=order, norm="backward", out=out)
         assert_exact(out, transform(x, axis).take(natural, axis))
         assert_exact(lm.ifwht(out, axis, order=order, norm="backward", out=out), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "gap"), [((3, 1 << 16), 1, 0), ((2, 1 << 16), 1, 4), ((8192, 20), 0, 0)], ids=str
+)
+def test_long_ordered_halves_with_signs(device, rng, shape, axis, gap):
+    x, signs = integers(rng, *shape), rng.choice([-1, 1], shape[axis])
+    natural = transform(x * (signs if axis else signs[:, None]), axis)
+    with guarded(shape, "float32", device, gap=gap) as out:
+        lm.fwht(
+            placed(x, "float16", device), axis, order="sequency", signs=signs, scale=1, out=out, out_dtype="float32"
+        )
+        assert_exact(out, natural.take(natural_positions(shape[axis], "sequency"), axis))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((37, 8), 1), ((33, 128), 1), ((3, 4096), 1), ((64, 40), 0)], ids=str)

@@ -26,7 +26,7 @@ from linmat.plan.prologue import WithPrologue
 from linmat.plan.quantized import QuantizedAffine
 from linmat.plan.reductions import reduce
 from linmat.plan.rotary import Rotate, RotateAndCache
-from linmat.plan.specs import Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, RowOp, Scan, Scratch, TopK
+from linmat.plan.specs import Checked, Dequantize, Gemm, Hadamard, Quantize, QuantizedGemm, RowOp, Scan, Scratch, TopK
 
 from ..conformance.formats import COVERING
 
@@ -157,6 +157,11 @@ def specs():
         yield Hadamard(dense(float32, shape), dense(float32, shape), order=order)
     lines = dense(float32, (12, 64)).swap_last()
     yield Hadamard(lines, lines, base=bases.generate(12))
+    lines = dense(float16, (576, 64)).swap_last()
+    yield Hadamard(lines, lines, base=bases.generate(36))
+    whole, faults = dense(int32, (2, 1 << 16)), dense(int32, (2,))
+    yield Hadamard(whole, whole, checked=Checked(faults, halves=False))
+    yield Hadamard(whole, whole, order="sequency", checked=Checked(faults, halves=True))
     ragged = dense(float16, (256, 61)).swap_last()
     yield Hadamard(ragged, ragged, signs_before=ragged, order="dyadic")
     words, scales = dense(int32, (4, 8)), dense(float32, (4, 1))

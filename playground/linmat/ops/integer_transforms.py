@@ -49,7 +49,8 @@ def _exact(op: Transform, place: Device | None) -> ExactTransform:
         )
     if op.scale is not None:
         op = op._replace(norm="backward", scale=None)
-    return ExactTransform(op, float64 if place is not None and place.kind == "cpu" else float32)
+    kind = None if place is None else place.kind
+    return ExactTransform(op, float64 if kind == "cpu" else float32, on_gpu=kind in ("cuda", "webgpu"))
 
 
 def _host_integers(op: Transform, x: Any) -> NDArray | None:

@@ -1,7 +1,8 @@
 """Plans for the transform of int32, which is exact or noted as a fault.
 
-The float kernels do the sums, on limbs so short that none is rounded. A long transform goes in stages, with int32
-between them. That loses nothing: where a stage overflows or leaves a fraction, so would the whole.
+A GPU's kernels for powers of two check each butterfly. Otherwise the float kernels do the sums, on limbs so short that
+none is rounded, and a long transform goes in stages with int32 between them. Neither loses anything: where a butterfly
+or a stage overflows or leaves a fraction, so would the whole.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from .elementwise import apply, copy, elementwise, kind_of
 from .formulas import Builder, Formula
 from .hadamard import MAX_ZIGZAG, Transform, ordered_passes, simplify, two_passes
 from .reductions import reduce
-from .specs import Elementwise, Hadamard, Require, Scratch, Spec
+from .specs import Checked, Elementwise, Hadamard, Require, Scratch, Spec
 
+_LEAST_CHECKED = 8
 _LIMB_BITS = 11
 _LIMB = 1 << _LIMB_BITS
 # The most points whose sum is exact: of a limb in float32, and of a whole int32 in float64.
@@ -32,6 +34,7 @@ class ExactTransform(NamedTuple):
 
     transform: Transform
     real: DType
+    on_gpu: bool
 
     @property
     def name(self) -> str:
@@ -65,13 +68,16 @@ class ExactTransform(NamedTuple):
             yield spec
             return
         n, order = int(spec.out.shape[-1]), 1 if spec.base is None else spec.base.order
+        if self.on_gpu and n >= _LEAST_CHECKED and not (spec.base or spec.signs_before or spec.signs_after):
+            yield replace(spec, scale=1.0, checked=Checked(scratch.faults(), self.transform.divides))
+            return
         if n <= most or n == order:
             yield from self._stage(spec, n if self.transform.divides else 1, scratch)
             return
         if spec.order == "natural":
             parts: Iterator[Spec] = two_passes(spec, min(most, n // order), scratch)
         else:
-            parts = ordered_passes(spec, MAX_ZIGZAG, scratch, transposes=True)
+            parts = ordered_passes(spec, MAX_ZIGZAG, scratch)
         for part in parts:
             yield from self._in_stages(part, scratch)
 

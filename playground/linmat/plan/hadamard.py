@@ -17,13 +17,13 @@ from ..core.promotion import Operand, Role, Signature
 from ..core.view import Shape, View, in_memory_order, normalize_axis
 from . import bases, products
 from .bases import Base, is_power_of_two
-from .elementwise import copy
-from .specs import Elementwise, Gemm, Hadamard, Scratch, Spec
+from .specs import Gemm, Hadamard, Scratch, Spec
 
 MAX_ZIGZAG = 1 << 12
 """Every backend takes rows of this length in one pass, as "zigzag" order needs."""
 
 _COLUMNS_TOGETHER = 64
+_TURNED_BITS = 7
 
 
 class Transform(NamedTuple):
@@ -171,38 +171,51 @@ def _partial_sums(x: View, out: View, scratch: Scratch) -> AbstractContextManage
 def two_passes(spec: Hadamard, run: int, scratch: Scratch) -> Iterator[Hadamard]:
     """H(n) = H(n / run) ⊗ Sylvester(run), in natural order: first within each run, then across the runs."""
     with _partial_sums(spec.x, spec.out, scratch) as middle:
-        within = Hadamard(spec.x, middle, signs_before=spec.signs_before)
-        across = Hadamard(middle, spec.out, spec.scale, signs_after=spec.signs_after, base=spec.base)
+        within = replace(spec, out=middle, scale=1.0, signs_after=None, base=None)
+        across = replace(spec, x=middle, signs_before=None)
         yield simplify(map_views(within, lambda view: view.split_last(run)))
         yield simplify(map_views(across, lambda view: view.split_last(run).swap_last()))
 
 
-def ordered_passes(spec: Hadamard, run: int, scratch: Scratch, transposes: bool) -> Iterator[Hadamard | Elementwise]:
+def ordered_passes(spec: Hadamard, run: int, scratch: Scratch) -> Iterator[Hadamard]:
     """A long transform in dyadic or sequency order as two short ones, of which the second is over `run` points.
 
-    Both orders reverse the bits of the index. So a row is a matrix, whose rows are transformed, and after a
-    transposition its rows again. In sequency order, the Gray code's carry between the two turns every odd row round.
-    With `transposes`, the first transform writes the transposed matrix itself.
+    Both orders reverse the bits of the index. So a row is a matrix, whose rows are transformed into the columns of the
+    result, and then the rows of that. In sequency order, the Gray code's carry between the two turns every odd row
+    round: either as the second pass writes it, or, which comes to the same, as the first one reads it.
     """
     assert spec.order != "zigzag"
     x, out, first = spec.x, spec.out, spec.out.shape[-1] // run
-    wide, before, after = _sums_dtype(x, out), spec.signs_before, spec.signs_after
-    in_out = out.is_dense and out.dtype is wide and not (transposes and x == out)
-    with nullcontext(out) if in_out else scratch.borrow(wide, out.shape) as middle:
+    wide, before = _sums_dtype(x, out), spec.signs_before and spec.signs_before.split_last(first)
+    # Only in dense memory are the matrix's rows sure to remain the last leading axis, which "zigzag" counts.
+    zigzags = spec.order == "sequency" and out.is_dense
+    with nullcontext(out) if out.dtype is wide and x != out else scratch.borrow_like(wide, out) as middle:
         turned = middle.split_last(run).swap_last()
-        with nullcontext(turned) if transposes else scratch.borrow(wide, turned.shape) as rows:
-            order = spec.order if first > 2 else "natural"
-            yield simplify(Hadamard(x.split_last(first), rows, 1.0, before and before.split_last(first), order=order))
-            if not transposes:
-                yield copy(rows, turned)
-        # Only in dense memory are the matrix's rows sure to remain the last leading axis.
-        second = Hadamard(middle, middle, spec.scale, order="zigzag" if spec.order == "sequency" else spec.order)
-        second = replace(second, out=out, signs_after=after) if out.is_dense else second
-        yield simplify(map_views(second, lambda view: view.split_last(run)))
-        if not out.is_dense and after is None:
-            yield copy(middle, out)
-        elif not out.is_dense:
-            yield simplify(map_views(Hadamard(middle, out, signs_after=after), lambda view: view.split_last(1)))
+        order = spec.order if first > 2 else "natural"
+        across = Hadamard(x.split_last(first), turned, 1.0, before, order=order, checked=spec.checked)
+        yield from map(simplify, _odd_rows_reversed(across) if spec.order == "sequency" and not zigzags else [across])
+        order = "zigzag" if zigzags else spec.order if run > 2 else "natural"
+        within = replace(spec, x=middle, signs_before=None, order=order)
+        yield simplify(map_views(within, lambda view: view.split_last(run)))
+
+
+def _odd_rows_reversed(spec: Hadamard) -> list[Hadamard]:
+    """The even rows as they are, and the odd ones read from their ends."""
+    leading = (slice(None),) * (spec.out.ndim - 2)
+    even = map_views(spec, lambda view: view.subscript((*leading, slice(0, None, 2))))
+    odd = map_views(spec, lambda view: view.subscript((*leading, slice(1, None, 2), slice(None, None, -1))))
+    return [even, replace(odd, out=spec.out.subscript((*leading, slice(1, None, 2))))]
+
+
+def ordered_run(spec: Hadamard) -> int:
+    """The `run` that suits a GPU. Contiguous rows start with few points, which leaves room in a tile for many rows."""
+    bits = spec.out.shape[-1].bit_length() - 1
+    return min(1 << max(bits // 2, bits - _TURNED_BITS if spec.out.is_dense else 0), MAX_ZIGZAG)
+
+
+def is_turned(spec: Hadamard) -> bool:
+    """Whether it reads contiguous rows and writes them as columns, as the first of `ordered_passes` does."""
+    return spec.order != "natural" and spec.x.has_runs(-1, 8) and spec.out.has_runs(-2, 4)
 
 
 def in_pieces(spec: Hadamard, elements: int) -> Iterator[Hadamard]:
@@ -227,15 +240,14 @@ def in_pieces(spec: Hadamard, elements: int) -> Iterator[Hadamard]:
         start += step
 
 
+def has_columns(spec: Hadamard) -> bool:
+    """Whether it has no signs, and goes across columns that are contiguous in runs of four."""
+    return not (spec.signs_before or spec.signs_after) and spec.x.has_runs(-2, 4) and spec.out.has_runs(-2, 4)
+
+
 def mixes_columns(spec: Hadamard) -> bool:
-    """Whether it is a base alone, across columns that are contiguous in runs of four."""
-    return (
-        spec.base is not None
-        and spec.out.shape[-1] == spec.base.order
-        and not (spec.signs_before or spec.signs_after)
-        and spec.x.has_runs(-2, 4)
-        and spec.out.has_runs(-2, 4)
-    )
+    """Whether it `has_columns`, and is a base alone."""
+    return spec.base is not None and spec.out.shape[-1] == spec.base.order and has_columns(spec)
 
 
 def unfused(spec: Hadamard, scratch: Scratch, fits: Callable[[Hadamard], bool] = lambda _: False) -> Iterator[Spec]:
@@ -260,10 +272,12 @@ def unfused(spec: Hadamard, scratch: Scratch, fits: Callable[[Hadamard], bool] =
         joined = as_transform(source, target)
         return products.simplify(Gemm(matrix, joined.x.swap_last(), joined.out.swap_last()))
 
+    # Tensor cores take a half type in a third of the steps of a float32, so the base goes before the sums widen.
+    halves = spec.x.dtype.itemsize == 2 and fits(as_transform(runs.x, runs.out))
     # The steps commute, and the one that can apply the signs goes on their side. A product cannot work in place.
     in_out = runs.out.dtype is wide and all(fits(as_transform(view, runs.out)) for view in (runs.x, runs.out))
     with nullcontext(runs.out) if in_out else scratch.borrow_like(wide, runs.out) as middle:
-        if spec.signs_after is None:
+        if spec.signs_before or not (spec.signs_after or halves):
             yield simplify(Hadamard(runs.x, middle, spec.scale, runs.signs_before))
             yield across(middle, runs.out)
         else:

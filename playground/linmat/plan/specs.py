@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..core.dtypes import DType, NDArray, int32
 from ..core.formats import BlockFormat
@@ -42,6 +42,13 @@ class Gemm:
     allow_tf32: bool = False
 
 
+class Checked(NamedTuple):
+    """For int32 on a GPU: a butterfly that overflows, or that `halves` an odd sum, sets the last of `faults`."""
+
+    faults: View
+    halves: bool
+
+
 @dataclass(frozen=True)
 class Hadamard:
     """out = signs_after ⊙ scale · H · (signs_before ⊙ x), along the last axis.
@@ -60,6 +67,8 @@ class Hadamard:
     order: str = "natural"
     """That of the rows of H, if there is no base: also "dyadic", "sequency", or "zigzag", which is sequency order
     turned round at every odd index of the last leading axis. That axis then has an even length."""
+    checked: Checked | None = None
+    """If set, `x` and `out` are int32, and there is no scale, no signs and no base. Only GPUs are given this."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def in_numpy(spec: Spec, scratch: Scratch) -> list[Launch]:
             if spec.order == "natural":
                 passes: Iterator[Spec] = hadamard.two_passes(spec, BLOCK, scratch)
             else:
-                passes = hadamard.ordered_passes(spec, min(BLOCK, spec.x.shape[-1] // 256), scratch, transposes=True)
+                passes = hadamard.ordered_passes(spec, min(BLOCK, spec.x.shape[-1] // 256), scratch)
             return [launch for part in passes for launch in in_numpy(part, scratch)]
         case Hadamard():
             return [numpy_launch(name, _hadamard, spec, accumulator(spec.x.dtype, spec.out.dtype))]

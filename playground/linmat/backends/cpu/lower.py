@@ -237,7 +237,7 @@ def _transform(spec: Hadamard, wide: DType, target: Target, scratch: Scratch) ->
         return [_launch(target.kernels, "columns" if across and n > 1 else "rows", wide, plan)]
     if spec.order != "natural":
         # Short first rows come several to a tile, which then writes whole cache lines of the transposed matrix.
-        parts = hadamard.ordered_passes(spec, min(longest, n // _FIRST_ORDERED), scratch, transposes=True)
+        parts = hadamard.ordered_passes(spec, min(longest, n // _FIRST_ORDERED), scratch)
         return [launch for part in parts for launch in lower(part, Target(target.kernels), scratch)]
     # The second pass is over columns, and does best on long stretches of few rows.
     run = min(longest, n // 8)

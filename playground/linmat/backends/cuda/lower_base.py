@@ -11,7 +11,7 @@ import numpy as np
 from ...core.dtypes import NDArray, accumulator, float32, int32
 from ...core.view import ceil_div
 from ...plan.bases import Encoded
-from ...plan.hadamard import in_pieces, mixes_columns, unfused
+from ...plan.hadamard import has_columns, in_pieces, mixes_columns, unfused
 from ...plan.rounds import MAX_FUSED_ORDER, run_rounds
 from ...plan.specs import Hadamard, Scratch, Spec
 from . import tuning
@@ -21,12 +21,17 @@ from .tuning import Mixed, Target, TensorMixed
 
 # A warp's sums hold runs of up to this length. The rest of a longer one becomes a factor of the base.
 _MAX_TENSOR_RUN = 128
+# Across columns, additions have two passes to beat and not one, so they take larger bases.
+_MAX_COLUMNS_ORDER = 44
+# A block across columns would like this much of each line of memory, and more until it has a tile of this size.
+_LINE_BYTES, _TILE_BYTES = 64, 48 << 10
+_LEAST_LINE_BYTES = 16
 
 
 def fits(spec: Hadamard, target: Target) -> bool:
     if _adds(spec, target):
         return True
-    columns = mixes_columns(spec) and spec.out.ndim < AXES and accumulator(spec.x.dtype, spec.out.dtype) is float32
+    columns = mixes_columns(spec) and _has_columns(spec)
     on_tensor_cores = target.capability >= 80 and (columns or is_dense(spec))
     return on_tensor_cores and _tensor_layout(spec, target).bytes <= target.shared_bytes
 
@@ -44,38 +49,56 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
 def _adds(spec: Hadamard, target: Target) -> bool:
     assert spec.base is not None
     n, order = spec.out.shape[-1], spec.base.order
-    return (
-        order % 4 == 0
-        and order <= MAX_FUSED_ORDER
-        and n >= 16 * order
-        and 4 * n <= target.shared_bytes
-        and is_dense(spec)
-        and not isinstance(target.forced, TensorMixed)
-    )
+    if order % 4 or isinstance(target.forced, TensorMixed):
+        return False
+    if _columns(spec, target) > 1:
+        return True
+    return order <= MAX_FUSED_ORDER and n >= 16 * order and 4 * n <= target.shared_bytes and is_dense(spec)
+
+
+def _columns(spec: Hadamard, target: Target) -> int:
+    """How many a block of fwht_base.cu takes, or 1 if it cannot work across columns."""
+    assert spec.base is not None
+    if spec.base.order > _MAX_COLUMNS_ORDER or not _has_columns(spec):
+        return 1
+    n, itemsize = int(spec.out.shape[-1]), spec.x.dtype.itemsize
+    covering = 1 << (spec.out.shape[-2] - 1).bit_length()
+    wanted = max(_LINE_BYTES // itemsize, 1 << max(_TILE_BYTES // (4 * n), 1).bit_length() - 1)
+    columns = min(wanted, covering, 1 << max(target.shared_bytes // (4 * n), 1).bit_length() - 1)
+    return columns if columns >= min(max(_LEAST_LINE_BYTES // itemsize, 4), covering) else 1
+
+
+def _has_columns(spec: Hadamard) -> bool:
+    return has_columns(spec) and spec.out.ndim < AXES and accumulator(spec.x.dtype, spec.out.dtype) is float32
 
 
 def _by_additions(spec: Hadamard, target: Target) -> Kernel:
     assert spec.base is not None
-    n, order = spec.out.shape[-1], spec.base.order
-    run = n // order
-    variant = target.forced if isinstance(target.forced, Mixed) else tuning.mixed(order, spec.x.dtype)
-    rows = max(2 * variant.threads // run, 1)
+    order, columns = spec.base.order, _columns(spec, target)
+    n = spec.out.shape[-1] * columns
+    run_bits, column_bits = (n // order).bit_length() - 1, columns.bit_length() - 1
+    variant = tuning.mixed(order, spec.x.dtype, target.shared_bytes // (4 * n))
+    variant = target.forced if isinstance(target.forced, Mixed) else variant
     defines, views, scalars = dense_operands(spec)
+    rows = 1 if column_bits else max(2 * variant.threads >> run_bits, 1)
+    blocks = ceil_div(spec.out.size, rows * n)
+    if column_bits:
+        views[:2] = spec.out.insert_axis(0), spec.x.insert_axis(0)
+        blocks = math.prod(spec.out.shape[:-2]) * ceil_div(spec.out.shape[-2], columns)
     source = Source.of(
         "fwht_base.cu",
         **defines,
         BASE=",".join(f"{sum(1 << j for j, sign in enumerate(row) if sign < 0)}u" for row in spec.base.matrix),
         ORDER=order,
-        RUN_BITS=run.bit_length() - 1,
+        RUN_BITS=run_bits,
+        COLUMN_BITS=column_bits,
         ROWS=rows,
-        ROUNDS=",".join(map(str, run_rounds(run.bit_length() - 1))),
+        ROUNDS=",".join(str(bits) for _, bits in run_rounds(run_bits, column_bits)),
         THREADS=variant.threads,
         BLOCKS=variant.blocks,
-        PREFETCH=variant.prefetch * target.multiprocessors,
+        PREFETCH=0 if column_bits else variant.prefetch * target.multiprocessors,
     )
-    return Kernel(
-        variant.name, source, views, ceil_div(spec.out.size, rows * n), variant.threads, scalars, 1, 4 * rows * n
-    )
+    return Kernel(variant.name, source, views, blocks, variant.threads, scalars, 1, 4 * rows * n)
 
 
 class _Layout(NamedTuple):

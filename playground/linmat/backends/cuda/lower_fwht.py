@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...core.dtypes import DType, float64
+from ...core.dtypes import DType, float32, float64
 from ...core.view import View, ceil_div
-from ...plan.hadamard import MAX_ZIGZAG, in_pieces, ordered_passes, two_passes, views_of
-from ...plan.specs import Elementwise, Hadamard, Scratch
+from ...plan.hadamard import has_columns, in_pieces, is_turned, ordered_passes, ordered_run, two_passes, views_of
+from ...plan.specs import Hadamard, Scratch
 from . import tuning
 from .kernel import AXES, Kernel, Source, peel
-from .lower_elementwise import THREADS, elementwise, real
+from .lower_elementwise import THREADS, real
 from .tuning import Rows, Target
 
 MAX_ROW_BITS = 15
@@ -30,6 +30,7 @@ _CONTIGUOUS_BITS = 3
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
     bits, column_bits = spec.out.shape[-1].bit_length() - 1, _column_bits(spec)
     usual = target.forced != "fwht_strided" and real(list(views_of(spec).values())) is not float64
+    usual = usual or spec.checked is not None
     dense = usual and is_dense(spec)
     if not usual:
         room = STRIDED_TILE_BITS - min(column_bits, _COLUMN_BITS)
@@ -39,7 +40,7 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
         yield from _in_passes(spec, room, target, scratch)
     elif dense:
         yield _rows(spec, target)
-    elif usual and bits <= MAX_COLUMN_BITS and _has_columns(spec):
+    elif usual and bits <= MAX_COLUMN_BITS and _suits_columns(spec):
         yield _columns(spec, bits)
     elif usual and bits + column_bits >= 3:
         yield from _tiles(spec, target)
@@ -63,11 +64,11 @@ def _in_passes(spec: Hadamard, room: int, target: Target, scratch: Scratch) -> I
     first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, 13)
     for piece in in_pieces(spec, tuning.FWHT_PIECE):
         if spec.order == "natural":
-            parts: Iterator[Hadamard | Elementwise] = two_passes(piece, 1 << first, scratch)
+            parts = two_passes(piece, 1 << first, scratch)
         else:
-            parts = ordered_passes(piece, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
+            parts = ordered_passes(piece, ordered_run(piece), scratch)
         for part in parts:
-            yield from hadamard(part, target, scratch) if isinstance(part, Hadamard) else elementwise(part, scratch)
+            yield from hadamard(part, target, scratch)
 
 
 def is_dense(spec: Hadamard) -> bool:
@@ -89,12 +90,21 @@ def _period(signs: View) -> int | None:
     return signs.size if usable else None
 
 
+def _types(spec: Hadamard) -> dict[str, str]:
+    """int32 moves as the bits of float32."""
+    x, out = (float32, float32) if spec.checked else (spec.x.dtype, spec.out.dtype)
+    return {"X_TYPE": x.name, "OUT_TYPE": out.name}
+
+
+def _fault_word(spec: Hadamard) -> View | None:
+    return spec.checked.faults.subscript(slice(-1, None)) if spec.checked else None
+
+
 def dense_operands(spec: Hadamard) -> tuple[dict[str, str], list[View | None], dict[str, int | float]]:
     """The defines, views and scalars that tell a kernel about a spec that `is_dense`."""
     signs = spec.signs_before or spec.signs_after
     defines = {
-        "X_TYPE": spec.x.dtype.name,
-        "OUT_TYPE": spec.out.dtype.name,
+        **_types(spec),
         "SIGNS": "SIGNS_BEFORE" if spec.signs_before else "SIGNS_AFTER" if signs else "OUT",
         "SIGNS_TYPE": signs.dtype.name if signs else "float32",
     }
@@ -108,6 +118,7 @@ def dense_operands(spec: Hadamard) -> tuple[dict[str, str], list[View | None], d
         (spec.signs_after, period),
     ]
     views = [view and view._replace(shape=(length,), strides=(1,)) for view, length in lengths]
+    views[2] = _fault_word(spec)
     return defines, views, {"count": spec.out.size, "alpha": spec.scale, "depth": period}
 
 
@@ -164,7 +175,10 @@ def _tiling(spec: Hadamard, variant: Rows, tile_bits: int, column_bits: int) -> 
     """What fwht_rounds.cuh is told."""
     bits = spec.out.shape[-1].bit_length() - 1
     stores = spec.order == "natural" and not variant.cluster_bits
-    plan = schedule(range(column_bits, column_bits + bits), tile_bits, variant, spec.x.dtype, spec.out.dtype, stores)
+    variant = variant._replace(max_shuffles=0) if spec.checked else variant
+    turned = bool(column_bits) and is_turned(spec)
+    lowest = 0 if turned else column_bits
+    plan = schedule(range(lowest, lowest + bits), tile_bits, variant, spec.x.dtype, spec.out.dtype, stores)
     threads = 1 << (tile_bits - 2 - variant.register_bits)
     defines: dict[str, object] = {
         "TILE_BITS": tile_bits,
@@ -172,7 +186,9 @@ def _tiling(spec: Hadamard, variant: Rows, tile_bits: int, column_bits: int) -> 
         "COLUMN_BITS": column_bits,
         "CLUSTER_BITS": variant.cluster_bits,
         "REGISTER_BITS": variant.register_bits,
-        "IN_VECTOR": 0 if column_bits else min(bits, 2),
+        "CHECKING": "FLOATS" if not spec.checked else "HALVED_SUMS" if spec.checked.halves else "WHOLE_SUMS",
+        "TURNED": int(turned),
+        "IN_VECTOR": 0 if lowest else min(bits, 2),
         "LAYOUTS": ",".join("0x" + "".join(f"{bit:x}" for bit in reversed(layout)) for layout in plan.layouts),
         "BUTTERFLIES": ",".join(map(str, plan.butterflies)),
         "SHUFFLES": plan.shuffles,
@@ -213,9 +229,8 @@ def _tiles(spec: Hadamard, target: Target) -> Iterator[Kernel]:
     source = Source.of(
         "fwht_tiles.cu",
         **tiling.defines,
-        X_TYPE=spec.x.dtype.name,
-        OUT_TYPE=spec.out.dtype.name,
-        X_RUNS=int(spec.x.has_runs(closest, 16 // spec.x.dtype.itemsize)),
+        **_types(spec),
+        X_RUNS=int(spec.x.has_runs(-1 if tiling.defines["TURNED"] else closest, 16 // spec.x.dtype.itemsize)),
         OUT_RUNS=int(spec.out.has_runs(closest, 16 // spec.out.dtype.itemsize)),
         BEFORE=before.dtype.name if before else "void",
         AFTER=after.dtype.name if after else "void",
@@ -223,28 +238,22 @@ def _tiles(spec: Hadamard, target: Target) -> Iterator[Kernel]:
     for views in _with_columns(spec, bool(column_bits), 4):
         *leading, rows, cols, _ = views[0].shape
         tiles = math.prod(leading) * ceil_div(rows, 1 << (spare - column_bits)) * ceil_div(cols, 1 << column_bits)
-        blocks = tiles * (1 << variant.cluster_bits)
+        blocks, views[2] = tiles * (1 << variant.cluster_bits), _fault_word(spec)
         yield Kernel("fwht_tiles", source, views, blocks, tiling.threads, {"alpha": spec.scale}, 1, tiling.shared_bytes)
 
 
-def _with_columns(spec: Hadamard, has_columns: bool, rank: int) -> Iterator[list[Any]]:
+def _with_columns(spec: Hadamard, across: bool, rank: int) -> Iterator[list[Any]]:
     """The views by role, with at least `rank` axes that end in columns and points. Missing ones get length 1."""
     roles = [spec.out, spec.x, None, spec.signs_before, spec.signs_after]
-    if not has_columns:
+    if not across:
         roles = [view and view.insert_axis(view.ndim - 1) for view in roles]
-    for _ in range(rank - spec.out.ndim - (not has_columns)):
+    for _ in range(rank - spec.out.ndim - (not across)):
         roles = [view and view.insert_axis(0) for view in roles]
     return peel(roles, AXES)
 
 
-def _has_columns(spec: Hadamard) -> bool:
-    return (
-        not (spec.signs_before or spec.signs_after)
-        and spec.order == "natural"
-        and spec.out.ndim < AXES
-        and spec.x.has_runs(-2, 4)
-        and spec.out.has_runs(-2, 4)
-    )
+def _suits_columns(spec: Hadamard) -> bool:
+    return spec.order == "natural" and not spec.checked and spec.out.ndim < AXES and has_columns(spec)
 
 
 def _columns(spec: Hadamard, bits: int) -> Kernel:

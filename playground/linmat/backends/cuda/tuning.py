@@ -234,8 +234,12 @@ def tensor_mixed(order: int, run: int, alone: bool = False) -> TensorMixed:
     )
 
 
-def mixed(order: int, dtype: DType) -> Mixed:
-    """For a base of this order."""
+def mixed(order: int, dtype: DType, resident: int) -> Mixed:
+    """For a base of this order, where the shared memory of a multiprocessor holds `resident` blocks."""
+    if resident < 3:
+        return Mixed(512 if resident < 2 else 256, resident, prefetch=1)
+    if order > 32:
+        return Mixed(128, 4)
     if dtype.itemsize == 4:
         return Mixed(128, 4)
     return Mixed(128, 4, prefetch=2) if order <= 20 else Mixed(128, 5)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,13 +11,18 @@ import numpy as np
 from ...core.dtypes import NDArray, int32
 from ...core.view import View, ceil_div
 from ...plan.bases import Base, Encoded
-from ...plan.hadamard import in_pieces, mixes_columns, unfused, views_of
-from ...plan.rounds import run_rounds
+from ...plan.hadamard import in_pieces, unfused, views_of
+from ...plan.rounds import column_counts, run_rounds
 from ...plan.specs import Hadamard, Scratch, Spec
 from . import splitting
 from .kernel import Kernel
 from .target import Target
 
+_MOST_THREADS = 256
+# The registers that a thread of fwht_base.wgsl would like to fill with sums, and those for the loads on their way.
+_FEW_REGISTERS, _AHEAD = 80, 64
+# With less of each line of memory than this, two passes are quicker than one.
+_LEAST_COLUMN_BYTES = 16
 # Larger tables save reads, and lose more by leaving room for fewer workgroups.
 _TABLE_BYTES = 16 << 10
 # Rows are put side by side only while a thread has no more vec4s of sums than this.
@@ -50,30 +54,30 @@ class _Table(NamedTuple):
         return ceil_div(order, self.group * self.together)
 
 
+class _Layout(NamedTuple):
+    """A run is `points` × `columns`. `mixing` is a table, or the WIDTH of fwht_base.wgsl."""
+
+    base: Base
+    points: int
+    columns: int
+    mixing: _Table | int
+
+
 def fits(spec: Hadamard, target: Target) -> bool:
     n = spec.out.shape[-1]
-    return (
-        (spec.out.strides[-1] == 1 or mixes_columns(spec))
-        and all(8 * n * abs(view.strides[-1]) <= target.binding_bytes for view in views_of(spec).values())
-        and (_adds(spec, target) or _table(spec, target) is not None)
-    )
+    spans = (n * abs(view.strides[-1]) * view.dtype.itemsize for view in views_of(spec).values())
+    return max(spans) <= target.binding_bytes // 2 and _layout(spec, target) is not None
 
 
 def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kernel]:
-    assert spec.base is not None
-    run, alone = _run(spec), mixes_columns(spec)
-    if alone:
-        views = {name: view.swap_last().split_last(run) for name, view in views_of(spec).items()}
-        views = {name: view.permute([*range(view.ndim - 3), -2, -3, -1]) for name, view in views.items()}
-    else:
-        views = {name: view.split_last(run) for name, view in views_of(spec).items()}
-    table = None if _adds(spec, target) else _table(spec, target)
-    codes = table and scratch.constant(Encoded(spec.base, sign_codes, table), int32)
+    layout = _layout(spec, target)
+    assert layout is not None
+    views = {name: _in_runs(view, layout) for name, view in views_of(spec).items()}
     for part in splitting.parts(views, splitting.along(views, range(spec.out.ndim - 1)), target):
-        if table and codes:
-            yield _by_tables(part.views, spec.scale, alone, table, codes)
+        if isinstance(layout.mixing, _Table):
+            yield _by_tables(part.views, spec.scale, layout.base, layout.mixing, scratch)
         else:
-            yield _by_additions(part.views, spec.scale, alone, spec.base, target)
+            yield _by_additions(part.views, spec.scale, layout.base, layout.mixing, target)
 
 
 def in_steps(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Spec]:
@@ -82,31 +86,48 @@ def in_steps(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Spec]
         yield from unfused(piece, scratch, lambda step: fits(step, target))
 
 
-def _run(spec: Hadamard) -> int:
-    """The points in a run, or the columns that stand in for them."""
+def _layout(spec: Hadamard, target: Target) -> _Layout | None:
     assert spec.base is not None
-    if mixes_columns(spec):
-        return next(run for run in (32, 16, 8, 4) if spec.out.shape[-2] % run == 0)
-    return int(spec.out.shape[-1]) // spec.base.order
+    for columns in column_counts(spec, _LEAST_COLUMN_BYTES):
+        base, points = spec.base, int(spec.out.shape[-1]) // spec.base.order
+        # A larger base leaves shorter runs, where a workgroup has too few threads for one.
+        while points > 1 and base.order <= target.tuning.base_order:
+            if base.order % 4 == 0 and points * columns <= 4 * _MOST_THREADS:
+                break
+            base, points = base.doubled(), points // 2
+        if width := _width(base.order, points * columns, target):
+            return _Layout(base, points, columns, width)
+        if table := _table(base.order, points * columns, target):
+            return _Layout(base, points, columns, table)
+    return None
 
 
-def _adds(spec: Hadamard, target: Target) -> bool:
-    assert spec.base is not None
-    order = spec.base.order
-    return 2 <= order <= target.tuning.base_order and 4 <= _run(spec) <= 1024
+def _in_runs(view: View, layout: _Layout) -> View:
+    """With last axes for the runs, their points and their columns."""
+    if layout.columns == 1:
+        return view.split_last(layout.points).insert_axis(view.ndim + 1)
+    view = view.swap_last().split_last(layout.columns)
+    return view.move_last(view.ndim - 3).split_last(layout.points).move_last(view.ndim - 2)
 
 
-def _by_additions(views: dict[str, View], scale: float, alone: bool, base: Base, target: Target) -> Kernel:
-    order, threads = base.order, max(views["out"].shape[-1] // 4, target.tuning.base_threads)
-    chunks = ceil_div(order, min(target.limits.workgroup_bytes, target.tuning.base_bytes) // (16 * threads))
+def _width(order: int, run: int, target: Target) -> int | None:
+    """The widest that leaves room for many threads, or else the narrowest that the registers hold."""
+    tuning = target.tuning
+    if order % 4 or order > tuning.base_order or run < 4:
+        return None
+    held = [width for width in (4, 2, 1) if run <= width * _MOST_THREADS and order * width <= tuning.base_sums]
+    return next((width for width in held if order * width <= _FEW_REGISTERS), min(held, default=None))
+
+
+def _by_additions(views: dict[str, View], scale: float, base: Base, width: int, target: Target) -> Kernel:
+    order, threads = base.order, max(math.prod(views["out"].shape[-2:]) // width, target.tuning.base_threads)
+    chunks = ceil_div(order, min(target.limits.workgroup_bytes, target.tuning.base_bytes) // (4 * width * threads))
     constants = {"BASE": base.matrix.tolist(), "THREADS": threads, "CHUNK": ceil_div(order, chunks)}
-    return _kernel("fwht_base", views, scale, alone, threads, constants)
+    return _kernel("fwht_base", views, scale, width, threads * width // 4, {**constants, "AHEAD": _AHEAD // width})
 
 
-def _table(spec: Hadamard, target: Target) -> _Table | None:
-    assert spec.base is not None
-    shapes = (_best_table(spec.base.order, _run(spec), *shape) for shape in target.tuning.table_shapes)
-    return next(filter(None, shapes), None)
+def _table(order: int, run: int, target: Target) -> _Table | None:
+    return next(filter(None, (_best_table(order, run, *shape) for shape in target.tuning.table_shapes)), None)
 
 
 def _best_table(order: int, run: int, threads: int, most_sums: int) -> _Table | None:
@@ -133,32 +154,34 @@ def sign_codes(base: NDArray, *fields: int) -> NDArray:
     return codes.transpose(2, 1, 0, 3).ravel().view("<i4")
 
 
-def _by_tables(views: dict[str, View], scale: float, alone: bool, table: _Table, codes: View) -> Kernel:
+def _by_tables(views: dict[str, View], scale: float, base: Base, table: _Table, scratch: Scratch) -> Kernel:
     constants = {"THREADS": table.threads, "CHUNK": table.chunk, "EACH": table.each, "GROUP": table.group}
+    codes = scratch.constant(Encoded(base, sign_codes, table), int32)
     in_rank = codes.broadcast((*[1] * (views["out"].ndim - 1), *codes.shape))
-    return _kernel("fwht_table", {**views, "codes": in_rank}, scale, alone, table.lanes, constants)
+    return _kernel("fwht_table", {**views, "codes": in_rank}, scale, 4, table.lanes, constants)
 
 
 def _kernel(
-    name: str, views: dict[str, View], scale: float, alone: bool, lanes: int, constants: dict[str, Any]
+    name: str, views: dict[str, View], scale: float, width: int, lanes: int, constants: dict[str, Any]
 ) -> Kernel:
-    """The views' last two axes hold the runs and their points."""
-    *leading, order, run = views["out"].shape
-    rows, order = math.prod(leading), int(order)
-    bits = [0] if alone else run_rounds(run.bit_length() - 1)
+    """The views are `_in_runs`."""
+    *leading, order, points, columns = views["out"].shape
+    rows, order, run = math.prod(leading), int(order), int(points * columns)
+    run_bits, column_bits = run.bit_length() - 1, columns.bit_length() - 1
     if views["x"] == views["out"]:
         del views["x"]
     constants = {
         **constants,
-        "BASE_ALONE": alone,
         "ORDER": order,
-        "RUN_BITS": run.bit_length() - 1,
+        "RUN_BITS": run_bits,
+        "COLUMN_BITS": column_bits,
+        "WIDTH": width,
         "LANES": lanes,
-        "ROUNDS": list(zip(itertools.accumulate(bits, initial=0), bits, strict=False)),
+        "ROUNDS": run_rounds(run_bits, column_bits),
         "SOURCE": "x" if "x" in views else "out",
     }
-    vectors = [name for name, view in views.items() if view.has_runs(-1, 4)]
+    whole = [name for name in views if name != "signs_before" or width == 4]
+    vectors = [name for name in whole if name == "codes" or views[name].has_runs(-1 if column_bits else -2, 4)]
     params, groups = {"rows": rows, "scale": scale}, ceil_div(rows, 4 * lanes // run)
-    return Kernel(
-        name, f"{name}.wgsl", constants, views, ["run", "point"], vectors, params, groups, rows * run * order**2
-    )
+    axes = ["run", "point", "col"]
+    return Kernel(name, f"{name}.wgsl", constants, views, axes, vectors, params, groups, rows * run * order**2)

@@ -7,21 +7,22 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...core.dtypes import float32
+from ...core.dtypes import float32, int32
 from ...core.view import View, ceil_div
 from ...plan.elementwise import apply, copy
 from ...plan.hadamard import (
-    MAX_ZIGZAG,
     in_pieces,
+    is_turned,
     map_views,
     natural_positions,
     ordered_passes,
+    ordered_run,
     simplify,
     two_passes,
     views_of,
     with_views,
 )
-from ...plan.specs import Elementwise, Hadamard, Scratch
+from ...plan.specs import Hadamard, Scratch
 from . import splitting
 from .kernel import Kernel
 from .lower_elementwise import elementwise
@@ -59,14 +60,11 @@ def hadamard(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Kerne
         halves = map_views(spec, lambda view: view.split_last(1 << room))
         yield _kernel(halves, target, tile_bits, folds=True)
     elif bits > room:
-        for rows in [spec] if spec.out.dtype is float32 and spec.order == "natural" else _within_scratch(spec, target):
+        in_out = spec.out.dtype.itemsize == 4 and (spec.order == "natural" or spec.x != spec.out)
+        for rows in [spec] if in_out else _within_scratch(spec, target):
             for piece in in_pieces(rows, target.tuning.fwht_piece):
                 for each in _passes(piece, room, scratch):
-                    yield from (
-                        hadamard(each, target, scratch)
-                        if isinstance(each, Hadamard)
-                        else elementwise(each, target, scratch)
-                    )
+                    yield from hadamard(each, target, scratch)
     elif all(splitting.fits(view, target) for view in views.values()):
         yield _kernel(spec, target, tile_bits)
     else:
@@ -84,16 +82,16 @@ def _can_fold(spec: Hadamard, target: Target) -> bool:
     return (
         spec.order == "natural"
         and spec.x.slot != spec.out.slot
-        and spec.signs_before is None
+        and not (spec.signs_before or spec.checked)
         and not _column_bits(spec)
         and all(splitting.fits(view, target) for view in views_of(spec).values())
     )
 
 
-def _passes(spec: Hadamard, room: int, scratch: Scratch) -> Iterator[Hadamard | Elementwise]:
+def _passes(spec: Hadamard, room: int, scratch: Scratch) -> Iterator[Hadamard]:
     bits = spec.out.shape[-1].bit_length() - 1
     if spec.order != "natural":
-        return ordered_passes(spec, min(1 << bits // 2, MAX_ZIGZAG), scratch, transposes=False)
+        return ordered_passes(spec, ordered_run(spec), scratch)
     along = max(bits - _SQUARE_BITS, _LEAST_FIRST_BITS)
     # Strided passes share their bits evenly.
     first = ceil_div(bits, ceil_div(bits, room)) if _column_bits(spec) else min(room, along)
@@ -117,9 +115,10 @@ def _through_scratch(spec: Hadamard, target: Target, scratch: Scratch) -> Iterat
     def move(source: View, signs: View | None, to: View) -> Iterator[Kernel]:
         return elementwise(apply("multiply", [source, signs], to) if signs else copy(source, to), target, scratch)
 
-    with scratch.borrow(float32, spec.out.shape) as dense:
+    with scratch.borrow(int32 if spec.checked else float32, spec.out.shape) as dense:
         yield from move(spec.x, spec.signs_before, dense)
-        yield from hadamard(simplify(Hadamard(dense, dense, spec.scale, order=spec.order)), target, scratch)
+        in_place = Hadamard(dense, dense, spec.scale, order=spec.order, checked=spec.checked)
+        yield from hadamard(simplify(in_place), target, scratch)
         yield from move(dense, spec.signs_after, spec.out)
 
 
@@ -137,18 +136,24 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int, folds: bool = Fa
     spec = _pairs_as_fours(spec)
     point_bits = spec.out.shape[-1].bit_length() - 1
     wanted = _column_bits(spec)
-    halves = {"x": spec.x, "out": spec.out} if spec.order == "natural" else {}
-    wide = [
-        name for name, view in halves.items() if view.dtype.itemsize == 2 and view.has_runs(-2 if wanted else -1, 8)
-    ]
+    turned = is_turned(spec)
+    # The axis along which each operand's vec4s lie.
+    stored_along = -2 if wanted else -1
+    loaded_along = -1 if turned else stored_along
+    along = {"out": stored_along, "signs_after": stored_along, "x": loaded_along, "signs_before": loaded_along}
+    halves = {"x": spec.x, "out": spec.out} if spec.order == "natural" else {"x": spec.x} if spec.x != spec.out else {}
+    wide = [name for name, view in halves.items() if view.dtype.itemsize == 2 and view.has_runs(along[name], 8)]
     line_bits = min(wanted, max(2 * _SQUARE_BITS - point_bits, _COLUMN_BITS), _SQUARE_BITS)
     tile_bits = min(max(radix.tile_bits, point_bits + line_bits), max_tile_bits)
     column_bits = min(wanted, tile_bits - point_bits)
     register_bits = max(radix.register_bits, tile_bits - 2 - _MAX_THREAD_BITS)
-    butterflies = range(column_bits, column_bits + active)
+    butterflies = range(active) if turned else range(column_bits, column_bits + active)
     by_vector = [bit - 2 for bit in butterflies if bit >= 2]
-    reverses = spec.order != "natural" and not column_bits
-    plan = rounds(by_vector, tile_bits - 2, register_bits, "x" in wide, "out" in wide, reverses)
+    if turned:
+        lowest = list(range(point_bits - 2, point_bits - 2 + column_bits))
+    else:
+        lowest = by_vector[::-1] if spec.order != "natural" and not column_bits else []
+    plan = rounds(by_vector, tile_bits - 2, register_bits, "x" in wide, "out" in wide, lowest)
     # Halves need more workgroups in flight for the same bytes, so each takes less workgroup memory.
     whole_bits = min(radix.whole_bits - 2 * ("x" in wide), target.limits.workgroup_bytes.bit_length() - 3)
     parts = 1 << min(max(tile_bits - whole_bits, 0), 2)
@@ -173,10 +178,14 @@ def _kernel(spec: Hadamard, target: Target, max_tile_bits: int, folds: bool = Fa
         "PARTS": parts,
         "FOLDS": folds,
         "ORDER": spec.order,
-        "STORES": [] if spec.order == "natural" else stores(plan[-1].places, column_bits, point_bits, spec.order),
+        "TURNED": turned,
+        "CHECKS": spec.checked and ("halves" if spec.checked.halves else "sums"),
+        "STORES": stores(plan[-1].places, column_bits, point_bits, spec.order, turned),
         "SOURCE": "out" if in_place else "x",
     }
-    vectors = [name for name, view in views.items() if view.has_runs(-len(axes), 4)]
+    vectors = [name for name, view in views.items() if view.has_runs(along[name], 4)]
+    if spec.checked:
+        views["out_faults"] = spec.checked.faults.subscript(-1).broadcast(views["out"].shape)
     params = {"rows": rows, "cols": cols, "tiles_across": across, "scale": spec.scale}
     groups = ceil_div(rows, 1 << (tile_bits - point_bits - column_bits)) * across
     return Kernel(radix.name, "fwht.wgsl", constants, views, axes, vectors, params, groups, wide=wide)
@@ -192,22 +201,22 @@ def _pairs_as_fours(spec: Hadamard) -> Hadamard:
 
 
 def rounds(
-    butterflies: list[int], index_bits: int, register_bits: int, wide_in: bool, wide_out: bool, reverses: bool
+    butterflies: list[int], index_bits: int, register_bits: int, wide_in: bool, wide_out: bool, lowest: list[int]
 ) -> list[Round]:
     """Shares the rising bits of the vec4 index that take a butterfly among rounds.
 
     The first and last rounds touch memory, so they leave the lowest bits to neighbouring threads, except that a wide
-    access has bit 0 in registers. Where the store `reverses` the bits, the highest are the lowest in memory.
+    access has bit 0 in registers. Where the store moves the bits, `lowest` are those that become the lowest in memory.
     """
-    kept = butterflies[-2:] if reverses else [0] * wide_out
-    todo = [bit for bit in butterflies if not (reverses and bit in kept)]
+    kept = lowest[:2] or [0] * wide_out
+    todo = [bit for bit in butterflies if bit not in lowest[:2]]
     paired = [0] * wide_in
     first = paired + [bit for bit in todo if bit >= _CONTIGUOUS_BITS + wide_in][len(paired) - register_bits :]
     rest = [bit for bit in todo if bit not in first]
     turns = [first, *(rest[i : i + register_bits] for i in range(0, len(rest), register_bits))]
     last = kept + [bit for bit in turns[-1] if bit not in kept]
-    if reverses:
-        serves = not kept or len(turns) > 1
+    if lowest:
+        serves = len(turns) > 1
     else:
         serves = len(turns) == 1 and wide_in >= wide_out
         serves = serves or (len(turns) > 1 and min(turns[-1]) >= _CONTIGUOUS_BITS + wide_out)
@@ -219,8 +228,8 @@ def rounds(
     result, left = [], set(butterflies)
     for number, turn in enumerate(turns, 1):
         others = [bit for bit in range(index_bits) if bit not in turn]
-        if reverses and number == len(turns):
-            others.sort(key=lambda bit: -bit if bit in butterflies else index_bits + bit)
+        if number == len(turns):
+            others.sort(key=lambda bit: lowest.index(bit) if bit in lowest else index_bits + bit)
         of_threads = others[: index_bits - register_bits]
         held = turn + others[index_bits - register_bits :]
         places = [sum((i >> j & 1) << bit for j, bit in enumerate(held)) for i in range(1 << register_bits)]
@@ -233,13 +242,19 @@ def rounds(
     return result
 
 
-def stores(places: list[int], column_bits: int, point_bits: int, order: str) -> list[tuple[int, list[tuple[int, int]]]]:
+def stores(
+    places: list[int], column_bits: int, point_bits: int, order: str, turned: bool
+) -> list[tuple[int, list[tuple[int, int]]]]:
     """The `STORES` of fwht.wgsl, for a thread whose vec4s lie at `places` in natural order."""
-    last = (1 << point_bits) - 1
+    if order == "natural":
+        return []
+    last, both = (1 << point_bits) - 1, (1 << point_bits + column_bits) - 1
     ranks = natural_positions(last + 1, order).argsort()
     found = {}
     for register, component in itertools.product(range(len(places)), range(4)):
         index = 4 * places[register] + component
+        if turned:
+            index = index & ~both | (index & last) << column_bits | (index & both) >> point_bits
         point = index >> column_bits & last
         rank = int(ranks[point]) ^ (last if order == "zigzag" and index >> point_bits & 1 else 0)
         found[index ^ (point ^ rank) << column_bits] = register, component

@@ -38,7 +38,8 @@ class Tuning(NamedTuple):
     base_bytes: int = 16 << 10
     """The least threads and the most workgroup memory of fwht_base.wgsl."""
     base_order: int = 32
-    """The largest that its registers hold."""
+    base_sums: int = 128
+    """The largest base that is written out as additions, and the most sums that a thread holds."""
     table_shapes: tuple[tuple[int, int], ...] = ((256, 32),)
     """For fwht_table.wgsl: the threads, and the most vec4s of sums that each may hold. The first that fits is taken."""
     fwht_bits: int = 13
@@ -91,7 +92,8 @@ FAMILIES = {
         large_integers=Tile(128, 128, 16, 8, 8),
         medium_integers=Tile(64, 64, 16, 8, 4),
         radix=Radix(11, 3, 11),
-        base_order=52,
+        base_order=160,
+        base_sums=208,
         table_shapes=((128, 44), (256, 32)),
         fwht_bits=15,
         fwht_piece=3 << 21,
