@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -35,14 +36,12 @@ class Block:
 class Buffer:
     """A block in use. When this is dropped, `release` gets the block, in any thread and at any point."""
 
-    __slots__ = ("block", "release")
+    __slots__ = ("__del__", "block")
 
     def __init__(self, block: Block, release: Any) -> None:
         self.block = block
-        self.release = release
-
-    def __del__(self) -> None:
-        self.release(self.block)
+        # A finaliser that is written in Python would swallow a Ctrl-C that arrived in it.
+        self.__del__ = partial(release, block)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -86,8 +85,8 @@ class Pool:
     def hold_back(self, buffer: Buffer) -> None:
         """Notes that a stream which we do not follow may use the buffer, so that it is not reused without a wait."""
         idle = self._idle.get(buffer.block.nbytes)
-        if idle is not None and buffer.release == idle.append:
-            buffer.release = self._held.append
+        if idle is not None and buffer.__del__.func == idle.append:
+            buffer.__del__ = partial(self._held.append, buffer.block)
 
     def _allocate(self, size: int) -> int:
         with contextlib.suppress(OutOfMemoryError):

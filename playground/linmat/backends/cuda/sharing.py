@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 from cuda.bindings import driver
 
@@ -55,7 +57,8 @@ class Sharing:
         """
         start = address % 256
         block = Block(address - start, start + nbytes, self._streams.current(), start)
-        return Buffer(block, lambda _: owner) if for_one_call else self._pool.borrow(block, owner)
+        # A release that only holds the owner, and runs no Python.
+        return Buffer(block, partial(operator.is_, owner)) if for_one_call else self._pool.borrow(block, owner)
 
     def lend(self, buffer: Buffer, stream: int | None) -> int:
         """The buffer's address, with its data ready on the consumer's `stream`, which is as DLPack gives it."""
