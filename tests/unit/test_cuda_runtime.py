@@ -70,6 +70,17 @@ def test_torch_in_and_out_with_no_copy(torch, dtype):
     assert (back.data_ptr(), back.stride(), back.dtype) == (x.data_ptr(), x.T.stride(), x.dtype)
 
 
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_the_short_way_for_tensors_gives_what_arrays_give(torch, on_side_stream):
+    with torch.cuda.stream(torch.cuda.Stream() if on_side_stream else None):
+        whole = torch.randn(49, 99, device="cuda")
+        for x in (whole[:48, :96].contiguous(), whole[1:, 3:], whole[:48, 1:97].half(), whole[:1, :96].expand(48, 96)):
+            for function in (lm.fwht, lm.softmax, lm.argmax, lambda x: lm.linear(x, x, x[:, 0])):
+                found, expected = function(x), function(lm.asarray(x))
+                assert type(found) is torch.Tensor
+                np.testing.assert_allclose(found.cpu().numpy(), expected.numpy(), rtol=2e-3, atol=1e-4)
+
+
 def test_kinds_of_results(torch, cupy):
     x, w = torch.ones(2, 4, device="cuda"), np.ones((3, 4), np.float32)
     assert isinstance(lm.linear(x, lm.asarray(w)), lm.Array)

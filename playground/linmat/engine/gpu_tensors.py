@@ -17,32 +17,45 @@ from ..core.promotion import Kind, Origin, decide
 from ..core.view import Shape, View
 from ..plan import elementwise
 from ..plan.operation import Operation
-from . import host, memory, recording
+from . import host, memory, profiling, recording
 from .array import Array
 from .device import DeviceLike, of_kind, resolve
+from .plan_cache import plan_for, plans
+from .planning import Plan
 from .profiling import Report
 
 
+@lru_cache(maxsize=256)
+def _library(kind: type) -> str | None:
+    """A call asks this of each operand several times, so the answer is kept."""
+    for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
+        # Another thread may be half way through importing it.
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return None
+
+
 def _is_cupy(x: Any) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(x, getattr(cupy, "ndarray", ()))
+    return _library(x.__class__) == "cupy"
 
 
 def is_gpu_tensor(x: Any) -> bool:
-    return bool(x.is_cuda) if host.is_torch(x) else _is_cupy(x)
+    library = _library(x.__class__)
+    return x.is_cuda if library == "torch" else library == "cupy"
 
 
 def ordinal_of(x: Any) -> int:
     return int(x.device.id if _is_cupy(x) else x.get_device())
 
 
-def _current_stream(x: Any) -> int:
+def _current_stream(x: Any) -> tuple[int, int]:
+    """The card of `x`, and its library's stream there."""
     if _is_cupy(x):
-        return int(sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr)
-    torch = sys.modules["torch"]
+        return x.device.id, sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
+    torch, ordinal = sys.modules["torch"], x.get_device()
     # The public way builds a Stream object, which takes longer than a launch.
     quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return int(quick(x.get_device()) if quick else torch.cuda.current_stream(x.device).cuda_stream)
+    return ordinal, quick(ordinal) if quick else torch.cuda.current_stream(x.device).cuda_stream
 
 
 @cache
@@ -54,13 +67,13 @@ def shared(x: Any) -> Array:
     """The tensor as an `Array`, for work that is queued `beside` it."""
     dtype = _dtype(x.dtype)
     if _is_cupy(x):
-        address, strides = x.data.ptr, tuple(step // dtype.itemsize for step in x.strides)
+        ordinal, address, strides = x.device.id, x.data.ptr, tuple(step // dtype.itemsize for step in x.strides)
         usable = not any(step % dtype.itemsize for step in x.strides)
     elif usable := x.layout is sys.modules["torch"].strided and not x.is_neg() and not x.is_nested:
-        address, strides = x.data_ptr(), x.stride()
+        ordinal, address, strides = x.get_device(), x.data_ptr(), x.stride()
     if not usable or (not address and 0 not in x.shape):
         raise ArgumentError(f"this {type(x).__name__} is no plain strided array. Pass a dense copy of it.")
-    return over_cuda(ordinal_of(x), address, dtype, tuple(x.shape), strides, x, for_one_call=True)
+    return over_cuda(ordinal, address, dtype, tuple(x.shape), strides, x, for_one_call=True)
 
 
 def cuda_backend(ordinal: int) -> Any:
@@ -115,9 +128,9 @@ def empty_like(x: Any, view: View) -> Any:
 
 def beside(tensors: Sequence[Any]) -> AbstractContextManager[object]:
     """Puts the work inside the block in the order of the tensors' current streams."""
-    streams = list({(ordinal_of(x), _current_stream(x)) for x in tensors})
+    streams = set(map(_current_stream, tensors))
     if len(streams) == 1:
-        return _on(*streams[0])
+        return _on(*streams.pop())
     with ExitStack() as scopes:
         for ordinal, stream in streams:
             # With one stream firmly chosen, the others fork from it and join it.
@@ -163,6 +176,10 @@ def call(
     """A call in which an operand or `out` is a GPU tensor, as the call `on_arrays` that share their memory."""
     if recording.active and recording.current():
         raise ArgumentError(f"capture: {op.name} was given another library's tensor. Wrap it with lm.from_dlpack.")
+    if out is None and device is None and not (report or profiling.active):
+        result = _on_plain_tensors(op, operands, out_dtype)
+        if result is not None:
+            return result
     given, tensors = [*operands, out], {}
     for i, x in enumerate(given):
         if x is not None and is_gpu_tensor(x):
@@ -172,7 +189,7 @@ def call(
             tensors[i] = x if is_out or _is_float(x) else _promoted(op, operands, i)
     deciding = range(len(operands)) if like is None else [like]
     models = [tensors[i] for i in deciding if i in tensors]
-    wants_tensor = models and not any(type(operands[i]) is Array for i in deciding)
+    wants_tensor = models and Array not in [type(operands[i]) for i in deciding]
 
     def make_out(view: View) -> Array:
         nonlocal out
@@ -190,6 +207,46 @@ def call(
     if len(operands) in tensors:
         host.note_write(out)
     return result if out is None else out
+
+
+def _on_plain_tensors(op: Operation, operands: Sequence[Any], out_dtype: Any) -> Any:
+    """The usual call, on PyTorch's float tensors alone, in half the time: no `Array` is made. Otherwise None."""
+    first = operands[0]
+    if _library(first.__class__) != "torch" or not first.is_cuda or out_dtype is not None:
+        return None
+    ordinal, stream = _current_stream(first)
+    device, strided = resolve(f"cuda:{ordinal}"), sys.modules["torch"].strided
+    backend: Any = device.backend
+    borrow = backend.sharing.borrow
+    views: list[View | None] = []
+    buffers: list[Any] = []
+    with backend.sharing.beside(stream):
+        for x in operands:
+            view = buffer = None
+            if x is not None:
+                if _library(x.__class__) != "torch" or x.get_device() != ordinal or not x.is_floating_point():
+                    return None
+                if x.requires_grad or x.layout is not strided or x.is_neg() or x.is_nested:
+                    return None
+                address, dtype = x.data_ptr(), _dtype(x.dtype)
+                if not address or address % dtype.itemsize:
+                    return None
+                view, _, nbytes = _placed(dtype, tuple(x.shape), x.stride(), address % 256)
+                buffer = borrow(address, nbytes, x, for_one_call=True)
+            views.append(view)
+            buffers.append(buffer)
+        key = op, tuple(views), None, None, device, True, ()
+        plan = Plan(*plans.get(key) or plan_for(key))
+        if plan.further_results or plan.may_fault or plan.backend is not backend or backend.lost:
+            return None
+        result = empty_like(first, plan.result)
+        if result.data_ptr() % 256:
+            return None
+        buffers.append(borrow(result.data_ptr(), plan.nbytes, result, for_one_call=True))
+        buffers += [backend.allocate(x) if type(x) is int else x for x in plan.scratch]
+        for _, run, arguments in plan.launches:
+            run(buffers, arguments)
+    return result
 
 
 def _as_tensor(x: Array, model: Any) -> Any:
