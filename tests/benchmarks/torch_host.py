@@ -1,37 +1,62 @@
-"""The host time of a quantised PyTorch layer on CUDA, beside that of `F.linear`."""
+"""The host time of calls on PyTorch's CUDA tensors, beside that of `F.linear` in the same mode."""
 
 import time
+from contextlib import nullcontext
 
 import torch
+from torch.nn import functional
 
+import linmat as lm
 import linmat.torch as lt
 
+from .timing import print_table
 
-def microseconds(call):
-    loops = []
+
+def microseconds(*calls):
+    """For each call, the best of 15 interleaved loops."""
+    loops = [[] for _ in calls]
     for _ in range(15):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):
-            call()
-        loops.append((time.perf_counter() - start) / 200)
-    return min(loops) * 1e6
+        for call, taken in zip(calls, loops, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            taken.append((time.perf_counter() - start) / 200)
+    return [min(taken) * 1e6 for taken in loops]
 
 
-@torch.no_grad()
+def row(name, ours, theirs):
+    torch.testing.assert_close(ours(), theirs(), rtol=0, atol=2e-2)
+    times = microseconds(ours, theirs)
+    return name, *(f"{each:.1f} µs" for each in times), f"{times[0] / times[1]:.2f}"
+
+
+def quantized(name, dtype, needs_gradient=False, scope=nullcontext):
+    layer = lt.quantize(torch.nn.Linear(512, 512).to("cuda", dtype))
+    weight, bias = layer.weight.clone(), layer.bias.clone()
+    x = torch.randn(1, 512, device="cuda", dtype=dtype, requires_grad=needs_gradient)
+    with scope():
+        return row(name, lambda: layer(x), lambda: functional.linear(x, weight, bias))
+
+
+def floats():
+    x, weight, bias = (torch.randn(shape, device="cuda") for shape in ((1, 64), (64, 64), (64,)))
+    return row("`lm.linear`", lambda: lm.linear(x, weight, bias), lambda: functional.linear(x, weight, bias))
+
+
 def main():
-    floats = torch.nn.Linear(512, 512).cuda().half()
-    layer, x = lt.quantize(floats), torch.randn(1, 512, device="cuda").half()
-    weight, bias = floats.weight, floats.bias
-    torch.testing.assert_close(layer(x), x @ layer.weight.clone().T + bias, rtol=0, atol=1e-2)
-    calls = {
-        "F.linear": lambda: torch.nn.functional.linear(x, weight, bias),
-        "nn.Linear": lambda: floats(x),
-        "QuantizedLinear": lambda: layer(x),
-        "through the dispatcher": lambda: layer._through_operator(x, layer._arguments()),
-    }
-    for name, call in calls.items():
-        print(f"{name:24}{microseconds(call):6.1f} µs")
+    def autocast():
+        return torch.autocast("cuda", torch.float16)
+
+    rows = [
+        quantized("A quantised layer", torch.float16),
+        quantized("The same, for an input that needs a gradient", torch.float16, True),
+        quantized("Under autocast, from float16", torch.float16, False, autocast),
+        quantized("Under autocast, from float32", torch.float32, False, autocast),
+        quantized("Under autocast, from float16, with a gradient", torch.float16, True, autocast),
+        floats(),
+    ]
+    print_table(("Host time", "linmat", "`F.linear`", "Ratio"), rows)
 
 
 if __name__ == "__main__":

@@ -56,3 +56,17 @@ def test_the_compiler_records_the_layer_in_its_graphs():
             x.normal_()
             close(compiled(x).clone(), expected(layer, x))
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_call_around_the_dispatcher_has_the_operators_values_and_derivatives(autocast):
+    layer, x = layer_and_input(3, rotate=True)
+    found = []
+    for call in (layer, lambda given: layer._through_operator(given, layer._arguments())):
+        given = x.float().requires_grad_()
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            y = call(given)
+        (first,) = torch.autograd.grad(y.square().sum(), given, create_graph=True)
+        found.append((y, first, *torch.autograd.grad(first.sum(), given)))
+    assert found[0][0].dtype is (torch.bfloat16 if autocast else torch.float32)
+    close(*found, rtol=0, atol=0)

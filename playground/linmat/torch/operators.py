@@ -53,15 +53,13 @@ def refuse_tangent(function: str, tensor: Tensor) -> None:
 
 
 def is_unobserved(x: Tensor) -> bool:
-    """Whether nothing in PyTorch would act on an operator's call with `x`, so that its dispatch can be spared."""
+    """Whether only autograd and autocast would act on an operator's call with `x`, so its dispatch can be spared."""
     return not (
         x.dtype not in _FLOATS
-        or (x.requires_grad and torch.is_grad_enabled())
         or x.is_nested
         or x.layout is not torch.strided
         or x.is_neg()
         or forward_ad._current_level >= 0
-        or torch._C._is_any_autocast_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
@@ -72,8 +70,11 @@ def autocast(tensor: Tensor | None) -> Any:
     """The tensor as `torch.autocast` would give it to `F.linear`."""
     if tensor is None or tensor.dtype is torch.float64 or not (tensor.is_cpu or tensor.is_cuda):
         return tensor
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return tensor
+    dtype = torch.get_autocast_dtype(kind)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype=dtype)
 
 
 def operand(tensor: Tensor | None) -> Any:

@@ -133,17 +133,18 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             self.register_buffer("high_codes", None, persistent=False)
 
     def _arguments(self) -> _Arguments:
+        held = self._buffers
         return _Arguments(
-            self.codes,
-            self.scales,
-            self.shift,
-            self.signs,
+            held["codes"],
+            held["scales"],
+            held["shift"],
+            held["signs"],
             self.in_features,
             self.bits,
             self.group_size,
             self.activation_bits,
             self.block,
-            self.high_codes,
+            held["high_codes"],
             self._levels,
             self._group_shift,
             self._fits_float16,
@@ -151,13 +152,17 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cuda:
-            held = self._buffers
-            codes = held["codes"]
+            codes = self._buffers["codes"]
             is_watched = profiling.active or recording.active
             if not is_watched and operators.is_unobserved(input) and codes.get_device() == input.get_device():
-                tensors = codes, held["scales"], held["shift"], held["signs"], held["high_codes"]
-                return direct.product(self._form or self._learn_form(), self._operation, input, tensors)
+                x = operators.autocast(input) if torch._C._is_any_autocast_enabled() else input
+                return _with_gradient(x, self) if x.requires_grad and torch.is_grad_enabled() else self._directly(x)
         return self._through_operator(input, self._arguments())
+
+    def _directly(self, x: Tensor) -> Tensor:
+        held = self._buffers
+        tensors = held["codes"], held["scales"], held["shift"], held["signs"], held["high_codes"]
+        return direct.product(self._form or self._learn_form(), self._operation, x, tensors)
 
     def _learn_form(self) -> str:
         self._form = form = self._arguments().form()
@@ -355,10 +360,31 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Rounding the input has no useful slope, so the gradient passes straight through it."""
     codes, scales, factors, high_codes = ctx.saved_tensors
     held = ctx.settings._replace(codes=codes, scales=scales, factors=factors, high_codes=high_codes)
-    return linear(grad, _dequantized(held).T), *[None] * (len(ctx.needs_input_grad) - 1)
+    return _input_gradient(grad, held), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _input_gradient(grad: Tensor, held: _Arguments) -> Tensor:
+    """Rounding the input has no useful slope, so the gradient passes straight through it."""
+    return linear(grad, _dequantized(held).T)
+
+
+class _Direct(torch.autograd.Function):  # type: ignore[misc]
+    """The operator's gradient for a call that goes around PyTorch's dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.held = layer._arguments()
+        return layer._directly(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _input_gradient(grad, ctx.held), None
+
+
+# `Function.apply` only adds steps for torch.func's transforms, which never come this way.
+_with_gradient = super(torch.autograd.Function, _Direct).apply
 
 
 _operator = operators.define(
