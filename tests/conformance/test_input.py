@@ -105,6 +105,9 @@ REFUSED = [
     (lm.ShapeError, "length 18.*block=2", lm.fwht, (ones(2, 18),), {}),
     (lm.ShapeError, "block=8 does not divide", lm.fwht, (X,), {"block": 8}),
     (lm.ShapeError, "block=24 is the largest .* 12, 8, 4, 2[.]", lm.fwht, (np.ones(24),), {"block": 10}),
+    (lm.ShapeError, "block=8 is the largest .* do 4, 2[.]", lm.fwht, (np.ones(24),), {"block": 10, "order": "dyadic"}),
+    (lm.ShapeError, "powers of two.*block=4 is .* does 2[.]", lm.fwht, (np.ones(12),), {"order": "sequency"}),
+    (lm.ShapeError, "block=24 is .* does 12[.]", lm.fwht, (np.ones(24),), {"block": 8, "base": lm.hadamard(12)}),
     (lm.ShapeError, "axis 2", lm.fwht, (X, 2), {}),
     (lm.ShapeError, r"signs has shape \(2,\)", lm.ifwht, (X,), {"signs": [1, -1]}),
     (lm.ArgumentError, "element 2 is 0", lm.fwht, (X,), {"signs": [1, -1, 0, 1]}),
@@ -183,3 +186,8 @@ def test_bad_views(device):
             attempt()
     with pytest.raises(lm.ShapeError, match=r"\(2, 4\)"):
         a[0] = X
+
+
+def test_rotation_that_does_not_fit_names_the_blocks_that_do():
+    with pytest.raises(lm.ShapeError, match="rotate=96 is the largest that works, and so do 48, 32, 24,"):
+        lm.QuantizedLinear.from_weights(ones(2, 96), rotate=10, group_size=32, device="cpu")

@@ -100,10 +100,8 @@ def describe(shape: Shape, format: BlockFormat, activation_bits: Any, block: Any
     if block is not None:
         block = options.integer(KIND, "rotate", block, minimum=1)
         if width % block or not bases.base_order(block):
-            raise ShapeError(
-                f"{KIND}: {width} inputs cannot be rotated in blocks of {block}; "
-                f"rotate={bases.largest_block(width)} is the largest that works."
-            )
+            advice = bases.advice("rotate", bases.blocks(width))
+            raise ShapeError(f"{KIND}: {width} inputs cannot be rotated in blocks of {block}{advice}.")
     activation = options.activation(KIND, activation)
     return QuantizedAffine("quantized_linear", shape, format, activation_bits, block, activation)
 

@@ -97,6 +97,15 @@ def largest_block(n: int) -> int:
     return blocks(n)[-1]
 
 
+def advice(option: str, sizes: list[int]) -> str:
+    """The end of an error's sentence, which offers `sizes`, given in rising order, for `option`."""
+    if not sizes:
+        return ""
+    others = [str(size) for size in sizes[-2::-1] if size > 1]
+    also = f", and so {'do' if len(others) > 1 else 'does'} {', '.join(others)}" if others else ""
+    return f"; {option}={sizes[-1]} is the largest that works{also}"
+
+
 def _prime_power(q: int) -> tuple[int, int] | None:
     p = next(p for p in range(2, q + 1) if q % p == 0)
     exponent = round(math.log(q, p))

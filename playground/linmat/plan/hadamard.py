@@ -68,15 +68,27 @@ class Transform(NamedTuple):
             return ", and no Hadamard matrix is empty"
         n = self.block or int(length)
         if length % n:
-            return f", which block={n} does not divide{_blocks_that_work(length)}"
+            return f", which block={n} does not divide{self._blocks_that_work(length)}"
         blocks = f" in blocks of {n}" if self.block else ""
         if self.base is not None and (n % self.base.order or not is_power_of_two(n // self.base.order)):
-            return f"{blocks}, which is not a power of two times the base's order, {self.base.order}"
+            advice = self._blocks_that_work(length)
+            return f"{blocks}, which is not a power of two times the base's order, {self.base.order}{advice}"
         if self.base is None and bases.base_order(n) is None:
-            return f"{blocks}, for which linmat has no Hadamard matrix{_blocks_that_work(length)}"
+            return f"{blocks}, for which linmat has no Hadamard matrix{self._blocks_that_work(length)}"
         if self.order != "natural" and (self.base is not None or not is_power_of_two(n)):
-            return f'{blocks}, but order="{self.order}" is only for powers of two, with no base'
+            advice = self._blocks_that_work(length)
+            return f'{blocks}, but order="{self.order}" is only for powers of two, with no base{advice}'
         return None if signs in (None, (length,)) else f"{blocks}, but signs has shape {signs}"
+
+    def _blocks_that_work(self, length: int) -> str:
+        """Those that suit the call's base and order too."""
+        n = int(length)
+        if self.base is None and self.order == "natural":
+            return bases.advice("block", bases.blocks(n))
+        if self.base is not None and self.order != "natural":
+            return ""
+        least = self.base.order if self.base is not None else 1
+        return bases.advice("block", [least << twos for twos in range(n.bit_length()) if n % (least << twos) == 0])
 
     def specs(self, operands: Sequence[Any], out: View, scratch: Scratch) -> Iterator[Spec]:
         """One transform for each axis. The last of them applies the whole factor."""
@@ -127,12 +139,6 @@ class Transform(NamedTuple):
         if self.norm == "ortho":
             return 1 / math.sqrt(n)
         return 1 / n if self.divides else 1.0
-
-
-def _blocks_that_work(length: int) -> str:
-    *smaller, largest = bases.blocks(int(length))
-    others = f", and so do {', '.join(map(str, smaller[:0:-1]))}" if len(smaller) > 1 else ""
-    return f"; block={largest} is the largest that works{others}"
 
 
 def views_of(spec: Hadamard) -> dict[str, View]:
