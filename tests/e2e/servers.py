@@ -127,6 +127,35 @@ def hub(model):
 
 
 @contextlib.contextmanager
+def answering(answers):
+    """Gives each request the next `(status, headers, body)`, or none for None. Also yields the requests' headers."""
+    waiting, requests, closing = list(answers), [], threading.Event()
+
+    class Handler(QuietHandler):
+        def do_GET(self):
+            requests.append(self.headers)
+            if (answer := waiting.pop(0)) is None:
+                closing.wait()
+                return
+            status, headers, body = answer
+            self.send_response(status)
+            for name, value in {
+                "Access-Control-Allow-Origin": "*",
+                "Access-Control-Expose-Headers": "*",
+                **headers,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with running(Handler) as server:
+        try:
+            yield server.url, requests
+        finally:
+            closing.set()
+
+
+@contextlib.contextmanager
 def dead_end():
     """A proxy that refuses everything. Yields its address and the list of what was asked of it."""
     asked = []

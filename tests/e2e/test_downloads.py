@@ -1,5 +1,9 @@
-"""A model's download that goes wrong is an OSError. test_notebooks_no_webgpu.py tries the same in a browser."""
+"""A model's download that goes wrong is an OSError, and the next try works.
 
+test_notebooks_no_webgpu.py tries the same in a browser.
+"""
+
+import re
 import subprocess
 import sys
 
@@ -19,6 +23,23 @@ failures = pytest.mark.parametrize(
 )
 
 
+FILE = (200, {}, b"<s> the file")
+LOGIN = "a web page came in place of the file. If this network has a login page, sign in"
+BUSY = "too many requests from this network"
+# What the server says to each request in turn, and what each try then shows.
+RECOVERIES = {
+    "hang": ([None, FILE], ["Refused: .*nothing came for 2 s", ""]),
+    "login": ([(200, {"Content-Type": "text/html"}, b"Sign in"), FILE], [f"Refused: .*{LOGIN}", ""]),
+    "untyped-login": ([(200, {}, b"\n<!DOCTYPE html>Sign in"), FILE], [f"Refused: .*{LOGIN}", ""]),
+    "511": ([(511, {}, b""), FILE], [f"Refused: .*{LOGIN}", ""]),
+    "429": ([(429, {"Retry-After": "1"}, b""), FILE], [f"{BUSY}. Trying again in 1 s"]),
+    "429-date": ([(429, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, b""), FILE], ["Trying again in 0 s"]),
+    "429-hub": ([(429, {"RateLimit": '"resolvers";r=0;t=0'}, b""), FILE], ["Trying again in 1 s"]),
+    "429-long": ([(429, {"Retry-After": "3600"}, b""), FILE], [f"Refused: .*{BUSY}.*Try again in 3600 s", ""]),
+    "429-again": ([*[(429, {"Retry-After": "0"}, b"")] * 4, FILE], [f"Refused: .*{BUSY}", ""]),
+}
+
+
 def attempt(endpoint, patience, cache):
     return f"""
 import os
@@ -27,7 +48,7 @@ from unittest import mock
 from linmat_notebooks.hub import download
 
 async def attempt():
-    settings = dict(HF_ENDPOINT={endpoint!r}, HF_HUB_DOWNLOAD_TIMEOUT={patience!r}, XDG_CACHE_HOME={str(cache)!r})
+    settings = dict(HF_ENDPOINT={endpoint!r}, HF_HUB_DOWNLOAD_TIMEOUT={patience!r}, LINMAT_CACHE_DIR={str(cache)!r})
     try:
         with mock.patch.dict(os.environ, settings):
             await download({servers.REPOSITORY!r}, {servers.MODEL_FILE!r})
@@ -42,7 +63,39 @@ def check(shown, reason):
     assert "Kept: []" in shown, shown
 
 
+def check_recovery(name, run, cache):
+    """`run` runs the code of one `attempt`, and returns what it printed."""
+    answers, tries = RECOVERIES[name]
+    with servers.answering(answers) as (url, requests):
+        for words in tries:
+            # A port may come up again, and a browser keeps files by their address.
+            shown = run(attempt(f"{url}/{name}", "2" if answers[len(requests)] is None else "60", cache))
+            assert re.search(words, shown), shown
+            assert ("Kept: []" if "Refused" in words else f"Kept: [{servers.MODEL_FILE!r}]") in shown, shown
+    assert len(requests) == len(answers)
+    assert not any("Referer" in headers for headers in requests)
+    return requests
+
+
+def natively(code):
+    command = [sys.executable, "-c", f"{code}\nimport asyncio; asyncio.run(attempt())"]
+    return subprocess.check_output(command, cwd=NOTEBOOKS, text=True)
+
+
 @failures
 def test_failed_download_raises_and_keeps_nothing(hub, tmp_path, endpoint, patience, reason):
-    code = f"{attempt(f'{hub}/{endpoint}', patience, tmp_path)}\nimport asyncio; asyncio.run(attempt())"
-    check(subprocess.check_output([sys.executable, "-c", code], cwd=NOTEBOOKS, text=True), reason)
+    check(natively(attempt(f"{hub}/{endpoint}", patience, tmp_path)), reason)
+
+
+@pytest.mark.parametrize("name", RECOVERIES)
+def test_download_recovers(name, tmp_path):
+    check_recovery(name, natively, tmp_path)
+
+
+def test_login_page_that_an_earlier_version_kept_is_replaced(tmp_path):
+    kept = tmp_path / servers.REPOSITORY / servers.MODEL_FILE
+    kept.parent.mkdir(parents=True)
+    kept.write_text("<html>Sign in</html>")
+    with servers.answering([FILE]) as (url, _):
+        natively(attempt(url, "60", tmp_path))
+    assert kept.read_bytes() == FILE[2]

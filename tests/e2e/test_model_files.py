@@ -77,8 +77,18 @@ def test_wrong_file_is_named_with_the_reason(loader, monkeypatch, tmp_path, name
 def test_wrong_download_is_not_kept(loader, monkeypatch, tmp_path_factory):
     served = notebooks.small_model(tmp_path_factory.mktemp("hub"))
     right = (served / "vocab.txt").read_bytes()
-    (served / "vocab.txt").write_text("<html>Sign in to this network</html>")
+    (served / "vocab.txt").write_text("Something else")
     with pytest.raises(loader.ModelError, match="thrown away"):
         load_from(served, loader, monkeypatch)
     (served / "vocab.txt").write_bytes(right)
     assert load_from(served, loader, monkeypatch)[1] == ["vocab.txt"]
+
+
+def test_login_page_takes_one_retry(loader, monkeypatch, tmp_path_factory):
+    portal = tmp_path_factory.mktemp("portal")
+    for name in notebooks.MODEL_FILES:
+        (portal / name).write_text("<html>Sign in to this network</html>")
+    with pytest.raises(loader.ModelError, match="login page"):
+        load_from(portal, loader, monkeypatch)
+    model, asked = load_from(notebooks.small_model(tmp_path_factory.mktemp("hub")), loader, monkeypatch)
+    assert (model.depth, asked) == (1, list(notebooks.MODEL_FILES))

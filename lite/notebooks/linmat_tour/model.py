@@ -71,9 +71,7 @@ async def _downloaded(name: str) -> Path:
 
 async def _remedy(problem: str, own: list[str]) -> str:
     if blamed := [name for name in own if name in problem]:
-        wait = " If it is still uploading, just wait and run this cell again." * ("truncated" in problem)
-        return f"Replace your {' or '.join(blamed)}, or delete it in the file browser to use the download.{wait}"
-    # A network's login page can arrive in place of a file, and must not be kept.
+        return f"Replace your {' or '.join(blamed)}, or delete it in the file browser to use the download."
     for name in FILES:
         if name in problem:
             await hub.forget(REPOSITORY, name)

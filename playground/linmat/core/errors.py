@@ -44,6 +44,10 @@ class OutOfMemoryError(LinmatError, MemoryError):
 class DownloadError(LinmatError, OSError):
     """A model's file could not be fetched."""
 
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of Python's frames, which say nothing about the network.
+        return [f"DownloadError: {self}"]
+
 
 class FormatError(LinmatError, ValueError):
     """A file or a saved state is damaged, or is of a kind that linmat does not read."""

@@ -11,8 +11,8 @@ from ..core import cache
 from ..core.errors import DownloadError, FormatError
 from ..io.shards import INDEX, WEIGHTS, shard_names
 from . import downloads, text
-from .downloads import MissingFileError
 from .model import Model
+from .transfer import MissingFileError
 
 IN_BROWSER = sys.platform == "emscripten"
 
@@ -70,7 +70,7 @@ class Repository:
                 await self._fetch(shard)
 
     async def forget(self, folder: Path, error: FormatError) -> None:
-        """A network's login page can arrive in place of a file, and must not be kept. The Hub's client checks."""
+        """A file that came damaged must not be kept. The Hub's client checks."""
         if IN_BROWSER:
             for path in list(folder.iterdir()):
                 if str(path) in str(error):
