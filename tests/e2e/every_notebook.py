@@ -47,7 +47,7 @@ def break_and_change_the_shader(tab):
     # The editor shows %%wgsl as line 1.
     assert report[0].startswith("ShaderError: paint, line 6: ")
     assert report[1][report[2].index("^") :].startswith("idd.y")
-    assert not tab.value("'paint' in globals()")
+    assert tab.rerun("picture").startswith("ShaderError: paint did not compile. Mend the cell that starts with")
 
     tab.edit("shader", "1 - 2 * f32(countOneBits(id.x & idd.y) % 2)", "f32(id.x ^ id.y)")
     tab.rerun("picture")
@@ -109,7 +109,7 @@ class EveryNotebook:
             assert "the library runs alone" in shown["race"]
         else:
             assert_pictures(tab, "picture", tab.value("[*images.values()]"))
-            assert shown["mistake"].startswith("typo, line 13: ")
+            assert shown["mistake"].startswith("typo, line 14: ")
 
     def test_check_this_device(self, tab):
         with tab.pytest_options(ONE_FILE):

@@ -83,7 +83,8 @@ def test_wgsl_cell_reports_mistakes(environment):
         cell("load", "%load_ext linmat"),
         cell("good", "%%wgsl idle webgpu\n" + shader % ""),
         cell("bad", "%%wgsl idle\n" + shader % "let a = b;", "raises-exception"),
-        cell("stale", "idle", "raises-exception"),
+        cell("stale", "idle(workgroups=1)", "raises-exception"),
+        cell("lower", "\n\n%%wgsl idle\n\n" + shader % "let a = b;", "raises-exception"),
         cell("unnamed", "%%wgsl\n" + shader % "", "raises-exception"),
         cell("cpu", "%%wgsl idle cpu\n" + shader % "", "raises-exception"),
     ]
@@ -93,6 +94,7 @@ def test_wgsl_cell_reports_mistakes(environment):
     assert shown["good"].startswith("<WGSL kernel idle(*, workgroups) on ")
     assert shown["bad"].startswith("ShaderError: idle, line 3: ")
     assert shown["bad"].endswith("   3 | fn main() { let a = b; }\n     |                     ^\n")
-    assert "NameError" in shown["stale"]
+    assert "Mend the cell that starts with `%%wgsl idle`" in shown["stale"]
+    assert shown["lower"].startswith("ShaderError: idle, line 6: ")
     assert "takes a Python name" in shown["unnamed"]
     assert "cpu does not run WGSL" in shown["cpu"]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import keyword
+import re
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ..core.errors import ArgumentError, DeviceError
 from ..engine.device import init, of_kind
 from ..ops import custom
-from ..plan.wgsl_errors import Source
+from ..plan.wgsl_errors import ShaderError, Source
 
 _CALL = "get_ipython().run_cell_magic('wgsl', "
+_blank_lines = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +34,33 @@ class Uncompiled:
         raise DeviceError(repr(self))
 
 
+class Failed:
+    """What the name of a cell that did not compile stands for. Any use of it points back to that cell."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"{self._name} did not compile. Mend the cell that starts with `%%wgsl {self._name}`, and run it again."
+
+    def __call__(self, /, *arrays: Any, **values: Any) -> NoReturn:
+        raise ShaderError(repr(self))
+
+    def __bool__(self) -> NoReturn:
+        raise ShaderError(repr(self))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # Notebooks and debuggers ask every object for private names.
+        raise AttributeError(name) if name.startswith("_") else ShaderError(repr(self))
+
+
+def _note_blank_lines(info: Any) -> None:
+    """IPython drops those above a magic, but the editor counts them."""
+    global _blank_lines
+    found = re.match(r"(\s*)%%wgsl", info.raw_cell or "")
+    _blank_lines = found[1].count("\n") if found else 0
+
+
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext linmat` runs. It adds `%%wgsl`."""
 
@@ -42,6 +71,7 @@ def load_ipython_extension(shell: Any) -> None:
         return _finish(shell, custom.compile_now(source, device) if absent is None else absent)
 
     shell.register_magic_function(wgsl, "cell")
+    shell.events.register("pre_run_cell", _note_blank_lines)
     if sys.platform == "emscripten" and _awaited not in shell.input_transformers_post:
         shell.input_transformers_post.append(_awaited)
 
@@ -76,10 +106,10 @@ def _begin(shell: Any, line: str, cell: str) -> tuple[Source, str | None]:
     name = words[0]
     device = words[1] if len(words) == 2 else None
     # If the new text does not compile, the next cell must not run the old one as if it had.
-    if isinstance(shell.user_ns.get(name), custom.WgslKernel):
-        del shell.user_ns[name]
-    text = "\n".join(cell.splitlines())
-    return Source(name, text, first_line=2), device
+    shell.user_ns[name] = Failed(name)
+    # The kernel's source has the cell's own line numbers, even when it is compiled again as a string.
+    lines = [*[""] * _blank_lines, f"// %%wgsl {name}", *cell.splitlines()]
+    return Source(name, "\n".join(lines)), device
 
 
 def _finish(shell: Any, kernel: custom.WgslKernel | Uncompiled) -> custom.WgslKernel | Uncompiled:

@@ -27,8 +27,6 @@ class ShaderError(ArgumentError):
 class Source(NamedTuple):
     name: str
     text: str
-    first_line: int = 1
-    """The number that an editor shows beside the text's first line."""
 
     def position(self, offset: int) -> Place:
         return self.text.count("\n", 0, offset) + 1, offset - self.text.rfind("\n", 0, offset)
@@ -37,10 +35,10 @@ class Source(NamedTuple):
         if place is None:
             return ShaderError(f"{self.name}: {reason}")
         line, column = min(max(place, (1, 1)), self.position(len(self.text.rstrip())))
-        text, number = self.text.split("\n")[line - 1], line + self.first_line - 1
+        text = self.text.split("\n")[line - 1]
         indent = re.sub(r"[^\t]", " ", text[: column - 1])
-        excerpt = f"{number:4} | {text}\n     | {indent}^"
-        return ShaderError(f"{self.name}, line {number}: {reason}\n{excerpt}", number, column)
+        excerpt = f"{line:4} | {text}\n     | {indent}^"
+        return ShaderError(f"{self.name}, line {line}: {reason}\n{excerpt}", line, column)
 
 
 def read_report(report: str, text: str) -> tuple[str, Place | None]:
