@@ -19,13 +19,15 @@ from . import browser, servers
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb") if path.name != FEATURED)
 """The language model's notebook has tests of its own."""
 RELEASED = Path(__file__).parent / "fixtures"
-"""Holds the notebooks of version 0.1.0, as visitors have them in their browsers."""
+"""Holds notebooks of earlier releases, as visitors have them in their browsers."""
 MODEL_FILES = ("model.safetensors", "config.json", "vocab.txt")
 
 # Starting a kernel costs more than running a notebook, so the next notebook joins the running one.
 OPEN = """async (path) => {
     const previous = jupyterapp.shell.currentWidget;
     const { id } = previous.sessionContext.session.kernel;
+    // An autosave that is under way would fail, with a dialog.
+    previous.context._handleError = async () => {};
     // A tab that is open already does not always take the focus. Closing one leaves its kernel running.
     previous.dispose();
     const panel = await jupyterapp.commands.execute("docmanager:open", { path, kernel: { id } });
@@ -150,6 +152,10 @@ class Tab:
     def run(self, name, content=None):
         """Choose Run All Cells with no names defined, and return what each code cell shows, by its id."""
         self.open(name, content)
+        return self.run_again()
+
+    def run_again(self):
+        self.lab.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
         self.lab.run_all_cells()
         return self.lab.results()
 
@@ -165,14 +171,8 @@ class Tab:
             self.lab.run("import os; del os.environ['PYTEST_ADDOPTS']")
 
     def upload(self, files):
-        """Upload through the file browser's button."""
-        page = self.lab.page
         self.delete(files)
-        with page.expect_file_chooser() as chooser:
-            page.locator('[data-jp-item-name="uploader"]').click()
-        chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()])
-        for name in files:
-            page.locator(".jp-DirListing-item", has_text=name).wait_for()
+        self.lab.upload(files)
 
     def delete(self, names):
         for name in names:
@@ -202,6 +202,9 @@ class Tab:
         """The "line", "rect" or "symbol" marks of the chart that a cell drew, each with its size on the page."""
         chart = self.cell(name).wait_for_selector(f".vega-embed svg.marks:has(.role-mark.mark-{kind} > *)")
         return chart.evaluate(MARKS, kind)
+
+    def chart_text(self, name):
+        return self.cell(name).wait_for_selector(".vega-embed svg.marks:has(.role-mark > *)").text_content()
 
     def canvas_colours(self, name):
         """How many blue and orange pixels are on the canvas of a cell's chart."""
@@ -236,3 +239,8 @@ def _model(name):
 def heights(line):
     """How high each point of a drawn line is."""
     return [-float(y) for y in re.findall(r"[ML][^,]+,([-\d.e]+)", line["path"])]
+
+
+def unspaced(text):
+    """A chart breaks its lines where it must."""
+    return "".join(text.split())

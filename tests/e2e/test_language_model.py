@@ -101,4 +101,5 @@ def test_the_real_model_answers_after_a_broken_download(tab):
     assert "30 blocks in 269," in tab.edit("model", "bits=4", "bits=None")
     assert [resumed for name, resumed in tab.downloads if name == WEIGHTS][-2:] == [False, True]
     tab.lab.run(tab.lab.page.evaluate(f"{notebooks._model('ask')}.sharedModel.getSource()"))
+    tab.lab.run(tab.lab.page.evaluate(f"{notebooks._model('question')}.sharedModel.getSource()"))
     assert "The capital of France is Paris." in tab.edit("chat", "64", "7")

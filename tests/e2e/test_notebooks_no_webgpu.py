@@ -46,6 +46,43 @@ def test_second_notebook_of_the_last_release_still_runs(tab):
     assert tab.value("report.counts['cpu']['passed']") > 0
 
 
+@pytest.mark.parametrize("path", sorted(notebooks.RELEASED.glob("stored-*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_that_a_visitor_stored_still_runs_and_draws(tab, path):
+    shown = tab.run(path.name, json.loads(path.read_text(encoding="utf-8")))
+    charts = [name for name, text in shown.items() if "<Chart" in text]
+    assert charts
+    assert all(tab.chart_text(name) for name in charts)
+
+
+def test_sentences_are_text(tab):
+    tab.run(SEARCH)
+    lines = ["constructor", r"C:\Users\me", 'She said """no""" {twice}', ">>> 100% true?", "So long " * 12 + "now"]
+    notebooks.type_in(tab.lab, "text", "The cat is asleep on the sofa.", "\n".join(lines))
+    notebooks.type_in(tab.lab, "question", "Any delays", r"Is C:\Users\me")
+    try:
+        tab.run_again()
+        assert tab.value("sentences[:5]") == lines
+        for chart in ("sentences", "search"):
+            drawn = notebooks.unspaced(tab.chart_text(chart))
+            assert [line for line in lines if notebooks.unspaced(line) not in drawn] == []
+        assert r"Is C:\Users\me" in tab.chart_text("search")
+    finally:
+        notebooks.type_in(tab.lab, "text", "\n".join(lines), "The cat is asleep on the sofa.")
+        notebooks.type_in(tab.lab, "question", r"Is C:\Users\me", "Any delays")
+        tab.lab.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+
+def test_rate_of_numpy_counts_the_rows_that_there_are(tab):
+    tab.run("01-start-here.ipynb")
+    tab.lab.run("from unittest import mock; clock = mock.patch.object(tour, 'seconds', mock.AsyncMock(return_value=1))")
+    tab.lab.run("clock.start()")
+    try:
+        tab.edit("speed", "otherwise=256", "otherwise=8")
+        assert tab.value("ours, numpys") == [2 * 8**3] * 2
+    finally:
+        tab.lab.run("clock.stop()")
+
+
 def test_embeddings_match_sentence_transformers(tab):
     tab.reset()
     tab.lab.run("from linmat_tour.model import load_minilm; model = await load_minilm('cpu')")
@@ -82,6 +119,8 @@ def test_offline_visitor_is_told_what_to_do(tab):
     assert "RANDOM WEIGHTS" in offline.run("04-why-rotate.ipynb")["model"]
     reference = Reference(*map(np.array, tab.value("weight, bias")))
     reference.check(*tab.value("tokens, y, turned, y_rotated"))
+    for chart in ("outliers", "errors", "weights"):
+        assert "RANDOM WEIGHTS" in tab.chart_text(chart)
 
 
 def test_uploaded_files_replace_the_download(tab, tmp_path):
@@ -99,6 +138,7 @@ def test_uploaded_files_replace_the_download(tab, tmp_path):
         tab.upload({"model.safetensors": whole})
         assert "its checksum differs" in tab.rerun("model")
         assert "model.safetensors: using your file" in tab.edit("model", "(device)", "(device, verify=False)")
+        tab.lab.run("text = 'One.\\nAnother.'")
         tab.rerun("sentences")
         expected = test_minilm_example.example.MiniLM(small, "cpu").embed(tab.value("sentences")).numpy()
         np.testing.assert_allclose(tab.value("embeddings.numpy()"), expected, atol=1e-5)
@@ -113,3 +153,10 @@ def test_failed_download_raises_and_keeps_nothing(tab, hub, tmp_path, endpoint, 
     code = test_downloads.attempt(f"{hub}/{endpoint}", patience, tmp_path)
     test_downloads.check(tab.lab.run(f"{code}\nawait attempt()"), reason)
     assert tab.lab.page.evaluate("(url) => caches.match(url).then(Boolean)", f"{hub}/{endpoint}/{FILE}") is False
+
+
+@pytest.mark.parametrize("name", test_downloads.RECOVERIES)
+def test_download_recovers(tab, tmp_path, name):
+    requests = test_downloads.check_recovery(name, lambda code: tab.lab.run(f"{code}\nawait attempt()"), tmp_path)
+    # A browser says this when it passes by its HTTP cache, where a retry would wait behind the first try.
+    assert {headers["Cache-Control"] for headers in requests} == {"no-cache"}

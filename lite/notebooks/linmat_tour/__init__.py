@@ -5,6 +5,7 @@ Visitors keep notebooks in their browsers, so a name that a notebook has used mu
 
 from pathlib import Path
 
+from . import text
 from .charts import bars, grid, lines, points
 from .devices import label, seconds, sized, start
 from .images import pictures
@@ -24,6 +25,8 @@ __all__ = [
     "sized",
     "start",
 ]
+
+text.register()
 
 # The site packs examples/minilm.py into this package. In a checkout it is found where it lies.
 __path__.append(str(Path(__file__).resolve().parents[3] / "examples"))

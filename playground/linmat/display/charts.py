@@ -10,6 +10,8 @@ from .markup import BLUE, ORANGE, figure, rgba
 
 MIME_TYPE = "application/vnd.vegalite.v5+json"
 _GREY = "#8a8a8a"
+_BESIDE_CHART = 84
+"""The pixels that JupyterLab takes from a phone's width."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +24,17 @@ class Chart:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> tuple[dict[str, Any], ...]:
         # The menu of actions would link to an editor on the web.
         return {MIME_TYPE: self.spec}, {MIME_TYPE: {"embed_options": {"actions": False}}}
+
+
+def fitted(width: int) -> dict[str, Any]:
+    """The part of a spec that makes the whole chart `width` pixels wide, or as wide as a phone's notebook."""
+    # Vega-Lite's own "container" is 0 for a cell that is out of sight.
+    narrower = f"clamp(windowSize()[0] - {_BESIDE_CHART}, 240, {width}) || {width}"
+    return {
+        "width": width,
+        "autosize": {"type": "fit-x", "contains": "padding"},
+        "params": [{"name": "width", "expr": narrower}],
+    }
 
 
 class Point(NamedTuple):
@@ -68,16 +81,16 @@ def roofline(name: str, points: Sequence[Point], gb_per_s: float, peak: float) -
             {"field": "y", "type": "quantitative", "title": "GFLOP/s", "format": ",.3~r"},
         ],
     }
-    limits = f"The roof: a copy at {figure(gb_per_s)} GB/s, and the best float32 rate, {figure(peak)} GFLOP/s"
+    limits = [f"The roof: a copy at {figure(gb_per_s)} GB/s,", f"and the best float32 rate, {figure(peak)} GFLOP/s"]
     return Chart(
         {
             "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
             "description": f"roofline of {name}",
             "title": {"text": "Roofline", "subtitle": limits, "subtitleColor": _GREY, "anchor": "start"},
-            "width": 440,
+            **fitted(560),
             "height": 280,
             "background": "transparent",
-            "config": {"legend": {"labelLimit": 220}},
+            "config": {"legend": {"labelLimit": 220, "orient": "bottom", "direction": "vertical"}},
             "encoding": {
                 "x": axis("x", "FLOP per byte moved", left, right),
                 "y": axis("y", "GFLOP/s", min(rates) / 1.5, max(rates) * 1.5),
