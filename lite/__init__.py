@@ -7,4 +7,5 @@ ROOT = LITE.parent
 OUTPUT = LITE / "_output"
 CACHE = LITE / ".cache"
 NOTEBOOKS = LITE / "notebooks"
+WEB = LITE / "web"
 FIRST_NOTEBOOK = "01-start-here.ipynb"

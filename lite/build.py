@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 from jupyterlite_pyodide_kernel.constants import PYODIDE_KERNEL_PLUGIN_ID
 
-from . import CACHE, LITE, NOTEBOOKS, OUTPUT, ROOT, downloads, kernel, packages, pages, precompile
+from . import CACHE, LITE, NOTEBOOKS, OUTPUT, ROOT, WEB, downloads, kernel, manual, packages, pages, precompile
 from .commands import BuildError, run
 
 CONFIG = LITE / "jupyter-lite.json"
@@ -44,9 +44,11 @@ def _fingerprint(compiler: Path | None) -> str:
     """A digest of all that goes into the site. Unlike dates, it notices a file that was deleted."""
     sources = [*packages.library_sources().values(), *_notebooks()]
     sources += [file for name in packages.HELPERS for file in packages.helper_sources(name).values()]
-    sources += [CONFIG, downloads.PINS, *sorted(LITE.glob("*.py")), *sorted(pages.SOURCES.iterdir())]
+    sources += [CONFIG, downloads.PINS, *sorted(LITE.glob("*.py")), *kernel.STARTUP_SOURCES, *manual.sources()]
+    sources += sorted(filter(Path.is_file, WEB.rglob("*")))
     lines = [f"{path.relative_to(ROOT)} {hashlib.sha256(path.read_bytes()).hexdigest()}" for path in sources]
     lines += [version("jupyterlite-core"), version("jupyterlite-pyodide-kernel"), f"precompiled: {bool(compiler)}"]
+    lines += manual.links().values()
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
@@ -64,6 +66,7 @@ def _assemble(scratch: Path, compiler: Path | None) -> Path:
 
     run(sys.executable, "-m", "jupyterlite_core", "build", "--no-sourcemaps", "--output-dir=site", cwd=lite)
     pages.write(lite / "site", _notebooks())
+    manual.write(lite / "site")
     return lite / "site"
 
 

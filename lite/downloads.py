@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from jupyterlite_pyodide_kernel.constants import PYODIDE_LOCK, PYODIDE_VERSION
 
@@ -34,9 +35,15 @@ def runtime() -> Path:
     return cached(f"pyodide-{PYODIDE_VERSION}", fetch)
 
 
+def runtime_lock() -> dict[str, Any]:
+    """That release's own lock file, which lists the packages of its distribution."""
+    lock: dict[str, Any] = json.loads((runtime() / PYODIDE_LOCK).read_text())
+    return lock
+
+
 def runtime_info() -> dict[str, str]:
-    """The Python version and ABI of that release, as its own lock file gives them."""
-    info: dict[str, str] = json.loads((runtime() / PYODIDE_LOCK).read_text())["info"]
+    """The Python version and ABI of that release."""
+    info: dict[str, str] = runtime_lock()["info"]
     return info
 
 

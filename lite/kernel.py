@@ -1,4 +1,4 @@
-"""Fill Pyodide's folder with the runtime and every package that the kernel can import."""
+"""Fill Pyodide's folder with the runtime and the packages that the site holds."""
 
 import hashlib
 import re
@@ -26,6 +26,7 @@ UNUSED = re.compile(r"numpy/(.*/)?(tests|include)/.*|numpy/.*\.(a|c|pxd|pyi)")
 # IPython runs this file in the visitor's namespace, so it binds no name.
 STARTUP = "linmat-startup.py"
 STARTUP_CODE = b"__import__('linmat_startup').adjust()\n"
+STARTUP_SOURCES = sorted((LITE / "startup").glob("*.py"))
 
 
 def write(site: Path, scratch: Path, compiler: Path | None) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def write(site: Path, scratch: Path, compiler: Path | None) -> dict[str, Any]:
     others = _others(compiler)
     shutil.copyfile(others / STDLIB, folder / STDLIB)
     listed = [*_ours(scratch, compiler), *map(Package.from_wheel, sorted(others.glob("*.whl")))]
-    lockfile.write(folder, _without_jedi_at_start(listed, scratch), downloads.runtime_info())
+    lockfile.write(folder, _without_jedi_at_start(listed, scratch), downloads.runtime_lock())
 
     def address(name: str) -> str:
         # The digest keeps a browser from pairing a new build with its copy of an old one.
@@ -42,7 +43,6 @@ def write(site: Path, scratch: Path, compiler: Path | None) -> dict[str, Any]:
 
     startup = f"/lib/python{PYODIDE_PYTHON_VERSION}/site-packages/{STARTUP}"
     return {
-        "disablePyPIFallback": True,
         "loadPyodideOptions": {
             "packages": AT_START,
             "lockFileURL": address(PYODIDE_LOCK),
@@ -87,10 +87,11 @@ def _kernel_wheels() -> list[Path]:
 
 
 def _without_jedi_at_start(listed: list[Package], scratch: Path) -> list[Package]:
-    """IPython completes names without Jedi, which is 2,000 files. So the name that the kernel asks for holds our
-    startup.py, which turns Jedi off, and the library itself loads only when a cell imports it."""
+    """IPython completes names without Jedi, which is 2,000 files. So the name that the kernel asks for holds
+    lite/startup, which turns Jedi off, and the library itself loads only when a cell imports it."""
     (jedi,) = (package for package in listed if package.name == "jedi")
-    files = {STARTUP: STARTUP_CODE, "linmat_startup.py": (LITE / "startup.py").read_bytes()}
+    files = {f"linmat_startup/{file.name}": file.read_bytes() for file in STARTUP_SOURCES}
+    files[STARTUP] = STARTUP_CODE
     switch = replace(jedi, file=archives.write(scratch / "startup.zip", files), requires=[])
     return [switch, *(replace(jedi, name="jedi-library") if package is jedi else package for package in listed)]
 

@@ -10,8 +10,9 @@ import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from jupyterlite_pyodide_kernel.constants import PYODIDE_LOCK
+from jupyterlite_pyodide_kernel.constants import PYODIDE_CDN_URL, PYODIDE_LOCK
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.utils import NormalizedName, canonicalize_name
@@ -39,10 +40,11 @@ class Package:
         return sorted(filter(str.isidentifier, names))
 
 
-def write(folder: Path, packages: list[Package], info: dict[str, str]) -> None:
-    """Copy the packages into Pyodide's folder, and list them there."""
+def write(folder: Path, packages: list[Package], upstream: dict[str, Any]) -> None:
+    """Copy the packages into Pyodide's folder, and list them there with the rest of Pyodide's own lock file."""
+    info = upstream["info"]
     versions = {canonicalize_name(package.name): package.version for package in packages}
-    entries = {}
+    entries: dict[str, Any] = {}
     for package in packages:
         digest = hashlib.sha256(package.file.read_bytes()).hexdigest()
         # A rebuilt wheel keeps its name, and a browser's cached copy of the old one would fail the checksum.
@@ -61,7 +63,22 @@ def write(folder: Path, packages: list[Package], info: dict[str, str]) -> None:
             "package_type": "package",
             "unvendored_tests": False,
         }
-    (folder / PYODIDE_LOCK).write_text(json.dumps({"info": info, "packages": entries}, indent=1))
+    entries |= _elsewhere(upstream["packages"], entries)
+    (folder / PYODIDE_LOCK).write_text(json.dumps({"info": info, "packages": entries}))
+
+
+def _elsewhere(distribution: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
+    """The distribution's packages that the site does not hold, at the address where Pyodide publishes them."""
+    ours = {module for entry in held.values() for module in entry["imports"]}
+    return {
+        name: {
+            **entry,
+            "file_name": f"{PYODIDE_CDN_URL}/{entry['file_name']}",
+            "imports": [module for module in entry["imports"] if module not in ours],
+        }
+        for name, entry in distribution.items()
+        if name not in held
+    }
 
 
 def _dependencies(package: Package, versions: dict[NormalizedName, str], python: str) -> list[str]:

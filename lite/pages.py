@@ -3,18 +3,15 @@
 import hashlib
 import json
 import re
-import shutil
 from pathlib import Path
 from urllib.parse import quote
 
 import mistune
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from . import LITE
+from . import WEB, manual
 from .commands import BuildError
 
-SOURCES = LITE / "web"
 FEATURED = "08-language-model.ipynb"
 """The landing page links to it before all others."""
 # Where each of JupyterLite's pages starts its application.
@@ -27,8 +24,9 @@ def write(site: Path, notebooks: list[Path]) -> None:
 
 
 def landing_page(notebooks: list[Path]) -> str:
-    templates = Environment(loader=FileSystemLoader(SOURCES), autoescape=True, undefined=StrictUndefined)
-    return templates.get_template("index.html").render(
+    return manual.render(
+        "index.html",
+        root=".",
         notebooks=[_entry(notebook) for notebook in notebooks],
         featured=next((_entry(notebook) for notebook in notebooks if notebook.name == FEATURED), None),
         hadamard_sign=lambda row, column: (-1) ** (row & column).bit_count(),
@@ -50,9 +48,16 @@ def _entry(notebook: Path) -> dict[str, str]:
     }
 
 
+def boot_script() -> bytes:
+    """One file, so that a browser's cache cannot hold parts of different builds."""
+    parts = [b"{\n%b}\n" % part.read_bytes() for part in sorted((WEB / "boot").glob("*.js"))]
+    return b"\n".join([(WEB / "boot.js").read_bytes(), *parts])
+
+
 def _add_boot_script(site: Path) -> None:
-    script = Path(shutil.copyfile(SOURCES / "boot.js", site / "boot.js"))
-    digest = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
+    script = boot_script()
+    (site / "boot.js").write_bytes(script)
+    digest = hashlib.sha256(script).hexdigest()[:12]
     started = set()
     for page in site.glob("*/**/index.html"):
         html, count = _START.subn(rf"await import('\1boot.js?{digest}');\n\g<0>", page.read_text(encoding="utf-8"))

@@ -1,74 +1,47 @@
-// Runs in each of JupyterLite's pages, before the application starts.
+// Runs in each of JupyterLite's pages, before the application starts. The build appends the files in boot/, each in a
+// block of its own, and they share the names below.
+//
+// A name with an underscore is private to the pinned JupyterLite. tests/e2e fails if a new version moves one.
 
 const root = new URL(".", import.meta.url);
 
-// Notebooks that the site used to have, and those that took their place.
-const SUCCESSORS = new Map([
-  ["01-first-steps.ipynb", "01-start-here.ipynb"],
-  ["02-conformance.ipynb", "07-check-this-device.ipynb"],
-]);
-
-// Under COOP and COEP the kernel talks through coincident, which calls `then` on the result of Atomics.waitAsync.
-// That is a string, not a promise, when the wait is over already, and the cell would hang.
-function promiseEveryWait() {
-  const { waitAsync } = Atomics;
-  if (!waitAsync) return;
-  Atomics.waitAsync = (...args) => {
-    const result = waitAsync(...args);
-    return result.async ? result : { async: true, value: Promise.resolve(result.value) };
-  };
-}
-
-// These files keep their address from build to build, and a host may let the browser reuse them without asking.
-function revalidateChangingFiles() {
-  const changing = /^(jupyter-lite\.json$|api\/contents\/|files\/)/;
-  const { fetch } = window;
-  window.fetch = (resource, options) => {
-    const address = new URL(resource?.url ?? resource, location).href;
-    const ask = address.startsWith(root.href) && changing.test(address.slice(root.href.length));
-    return fetch(resource, ask ? { cache: "no-cache", ...options } : options);
-  };
-}
-
-// Whether the visitor has a copy of their own. The names are JupyterLite's.
-function isStored(path) {
-  return new Promise((resolve) => {
-    const opening = indexedDB.open(`JupyterLite Storage - ${root.pathname}`);
-    // There is no storage yet, and making it is left to JupyterLite.
-    opening.onupgradeneeded = () => opening.transaction.abort();
-    opening.onerror = () => resolve(false);
-    opening.onsuccess = () => {
-      const storage = opening.result;
-      if (storage.objectStoreNames.contains("files")) {
-        const counting = storage.transaction("files").objectStore("files").count(path);
-        counting.onsuccess = counting.onerror = () => resolve(counting.result > 0);
-      } else {
-        resolve(false);
-      }
-      storage.close();
-    };
+// JupyterLite sets `window.jupyterapp` just before it starts the application.
+const application = new Promise((resolve) => {
+  Object.defineProperty(window, "jupyterapp", {
+    configurable: true,
+    set(app) {
+      Object.defineProperty(window, "jupyterapp", { value: app, writable: true });
+      resolve(app);
+    },
   });
+});
+
+// Replaces a method with `wrapper`, which gets the usual method before the call's own arguments.
+function wrap(owner, name, wrapper) {
+  const usual = owner[name].bind(owner);
+  owner[name] = (...args) => wrapper(usual, ...args);
 }
 
-async function followOldAddress() {
-  const address = new URL(location);
-  const path = address.searchParams.get("path");
-  if (!SUCCESSORS.has(path) || (await isStored(path))) return;
-  address.searchParams.set("path", SUCCESSORS.get(path));
-  history.replaceState(null, "", address);
+// Calls `prepare` with each kernel that starts or restarts, and with the object that manages all kernels.
+async function onEachKernel(prepare) {
+  const client = (await application).serviceManager.kernels._kernelAPIClient;
+  client.changed.connect((_, { type, newValue }) => type === "add" && prepare(newValue, client));
 }
 
-// The file browser would cover most of a phone's screen.
-async function makeRoomOnPhones() {
-  if (innerWidth > 760 || document.body.dataset.notebook !== "lab") return;
-  while (!window.jupyterapp?.shell.currentWidget?.context?.isReady) await new Promise((go) => setTimeout(go, 100));
-  await jupyterapp.restored;
-  jupyterapp.shell.collapseLeft();
-  if (jupyterapp.shell.isSideTabBarVisible("right")) jupyterapp.shell.toggleSideTabBarVisibility("right");
+// The sessions of the open notebooks and consoles that use a kernel.
+function sessionsOf(kernelId) {
+  const sessions = [...jupyterapp.shell.widgets("main")].map((widget) => widget.sessionContext);
+  return sessions.filter((context) => context?.session?.kernel?.id === kernelId);
 }
 
-promiseEveryWait();
-revalidateChangingFiles();
-makeRoomOnPhones();
-// Storage may be forbidden, which should not keep the application from starting.
-await followOldAddress().catch(console.warn);
+let offers = 0;
+
+// Shows a message in the corner, with one button, and gives a function that takes it away.
+async function offer(message, label, callback, autoClose = false) {
+  const { commands } = jupyterapp;
+  const commandId = `linmat:offer-${++offers}`;
+  commands.addCommand(commandId, { execute: callback });
+  const options = { autoClose, actions: [{ label, commandId, displayType: "accent" }] };
+  const id = await commands.execute("apputils:notify", { message, type: "warning", options });
+  return () => commands.execute("apputils:dismiss-notification", { id });
+}

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite(f"{__name__}.every_notebook", f"{__name__}.notebook_values")
+pytest.register_assert_rewrite(f"{__name__}.cells", f"{__name__}.every_notebook", f"{__name__}.notebook_values")

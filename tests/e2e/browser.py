@@ -109,6 +109,14 @@ class Lab:
         get = "async (path) => (await jupyterapp.serviceManager.contents.get(path, { content: true })).content"
         return self.page.evaluate(get, path)
 
+    def upload(self, files):
+        """Upload through the file browser's button."""
+        with self.page.expect_file_chooser() as chooser:
+            self.page.locator('[data-jp-item-name="uploader"]').click()
+        chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()])
+        for name in files:
+            self.page.locator(".jp-DirListing-item", has_text=name).wait_for()
+
     def in_worker(self, script):
         """Evaluate JavaScript in the kernel's worker, without running a cell."""
         (worker,) = self.page.workers

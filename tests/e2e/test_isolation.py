@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from . import browser, servers
+from . import browser, cells, servers
 
 
 @pytest.fixture(scope="module")
@@ -32,3 +32,19 @@ def test_wait_that_is_over_already_gives_a_promise(lab):
     # What makes cells hang, without the race that brings it about.
     wait = "Atomics.waitAsync(new Int32Array(new SharedArrayBuffer(4)), 0, 1).value.then((outcome) => outcome)"
     assert lab.page.evaluate(wait) == "not-equal"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "while True: pass",
+        "time.sleep(999)",
+        "await asyncio.sleep(999)",
+        "while True: (lm.zeros(4, device='webgpu') + 1).numpy()",
+    ],
+    ids=["computes", "sleeps", "awaits", "reads"],
+)
+def test_stop_interrupts_any_python(lab, code):
+    lab.run("import linmat as lm")
+    cells.check_that_stop_interrupts(lab, code)
+    assert lab.value("(lm.asarray([1, 2], device='webgpu') + 1).numpy()") == [2, 3]

@@ -2,9 +2,10 @@
 
 import json
 import re
+import zipfile
 
 import pytest
-from lite import NOTEBOOKS, pages
+from lite import NOTEBOOKS, OUTPUT, manual, pages
 from lite.commands import BuildError
 from lite.serve import notebook_url
 from playwright.sync_api import expect
@@ -87,6 +88,45 @@ def test_links_to_every_notebook_and_works_on_a_phone(chromium, site):
         expect(page.locator(".jp-Notebook h1").first).to_contain_text(title, timeout=browser.HANG * 1000)
         tab.wait_until("jupyterapp.shell.currentWidget.node.clientWidth > 300")
         tab.wait_until("document.body.dataset.jpThemeLight === 'false'")
+
+
+def test_links_to_the_manual_the_source_and_where_to_report(chromium, site):
+    with browser.visitor(chromium, **PHONE) as tab:
+        page = tab.page
+        land(page, site)
+        links = page.locator("nav a").evaluate_all("links => links.map((link) => [link.text, link.href])")
+        assert dict(links) == manual.links(site)
+        page.get_by_role("link", name="Documentation").tap()
+        page.get_by_role("link", name="docs/help.md").first.tap()
+        expect(page.locator("h1")).to_have_text("Help")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_links_lead_to_the_repository_that_is_built(monkeypatch):
+    monkeypatch.delenv("LINMAT_REPOSITORY", raising=False)
+    monkeypatch.setenv("GITHUB_SERVER_URL", "https://forge.example")
+    monkeypatch.setenv("GITHUB_REPOSITORY", "owner/linmat")
+    page = pages.landing_page(sorted(NOTEBOOKS.glob("*.ipynb")))
+    assert '<a href="https://forge.example/owner/linmat">Source</a>' in page
+    assert '<a href="https://forge.example/owner/linmat/issues">Report a problem</a>' in page
+
+
+@pytest.mark.parametrize("notebook", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_links_to_published_help_and_explains_sized(site, notebook):
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    code, prose = ("".join(str(cell) for cell in cells if cell["cell_type"] == kind) for kind in ("code", "markdown"))
+    assert "tour.sized" in prose or "tour.sized" not in code
+    links = re.findall(r"\]\(\.\./\.\./docs/(\w+)\.md#?([\w-]*)\)", prose)
+    assert {("help", ""), ("help", "source"), ("help", "reporting-a-problem")} <= set(links)
+    for name, anchor in links:
+        published = (OUTPUT / "docs" / f"{name}.html").read_text(encoding="utf-8")
+        assert f'id="{anchor}' in published
+
+
+def test_source_archive_holds_what_pip_needs(site):
+    with zipfile.ZipFile(OUTPUT / manual.SOURCE_ARCHIVE) as archive:
+        names = {name.removeprefix("linmat/") for name in archive.namelist()}
+    assert {"pyproject.toml", "setup.py", "README.md", "LICENSE", "playground/linmat/__init__.py"} <= names
 
 
 def notebook_with(folder, *texts):

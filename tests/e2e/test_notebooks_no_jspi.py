@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import browser, notebooks, servers
+from . import browser, cells, notebooks, servers
 from .every_notebook import EveryNotebook
 
 
@@ -53,3 +53,10 @@ with {wrong}:
 """)
     assert "5 of 6 passed\n  FAILED fwht: " in pasted
     assert "FAILED test_hadamard.py::test_half_input_is_left_alone[cpu" in pasted
+
+
+def test_stop_interrupts_a_loop_that_reads_from_the_gpu(tab):
+    tab.open("mine.ipynb", {"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+    tab.lab.run("import linmat as lm; await lm.init(); x = lm.asarray([1, 2], device='webgpu')")
+    cells.check_that_stop_interrupts(tab.lab, "while True: await (x * 2).numpy_async()")
+    assert tab.value("await (x + 1).numpy_async()") == [2, 3]

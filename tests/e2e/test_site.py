@@ -44,7 +44,7 @@ def test_build_names_a_dependency_that_is_not_pinned(tmp_path):
     zipfile.ZipFile(archive, "w").close()
     package = lockfile.Package(archive, "lonely", "1", ["wgpu; sys_platform != 'emscripten'", "friend>=2"])
     with pytest.raises(BuildError, match=r"lonely needs friend>=2.*wheels\.txt"):
-        lockfile.write(tmp_path, [package], {"python": "3.14.2"})
+        lockfile.write(tmp_path, [package], {"info": {"python": "3.14.2"}, "packages": {}})
 
 
 def test_server_leaves_a_taken_port_and_prints_the_first_notebook():
