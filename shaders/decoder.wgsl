@@ -159,3 +159,8 @@ fn add_group(sums: vec4f, numbers: Numbers, of_levels: vec4f, of_x: f32) -> vec4
   return fma(of_levels, scales, sums);
 #end
 }
+
+// The weights that levels stand for.
+fn weights_of(numbers: Numbers, of_levels: vec4f) -> vec4f {
+  return ${"add_group(vec4f(0.0), numbers, of_levels, 1.0)" if SHIFT else "of_levels * scales_decode(numbers.scales)"};
+}

@@ -9,7 +9,11 @@
 #let THREADS = 32 * (BM // SM) * (BN // SN)
 #let LINES = dict(a=BM, b=BN)
 #let SHARE = dict(a=SM, b=SN)
-#let JOBS = [(x, j) for x in "ab" for j in range(-(-LINES[x] * BK // 8 // THREADS))]
+// In the place of b there may be a packed weight. Each row of a may then have a factor, in "x_scales".
+#let PACKED = "codes" in OPERANDS
+#let BASES = dict(a="job.at.a", b="job.start" if PACKED else "job.at.b")
+#let FETCHED = dict(a=8, b=32 if PACKED else 8)
+#let JOBS = [(x, j) for x in "ab" for j in range(-(-LINES[x] * BK // FETCHED[x] // THREADS))]
 
 #for name in "ab"
 #let lines = "p.m" if name == "a" else "p.n"
@@ -28,14 +32,17 @@
 #let length = max(pitch * (SHARE[name] if along else BK), 64 * BN // SN if name == "a" else 0)
 var<workgroup> ${name}_slices: array<array<vec4u, ${length}>, ${LINES[name] // SHARE[name]}>;
 
+fn ${name}_offset(line: u32, k: u32) -> u32 {
+  return ${f"line * {pitch}u + k / 8u" if along else f"k * {pitch}u + line / 8u"};
+}
+
+#if PACKED and name == "b"
+#include "slice_packed.wgsl"
+#else
 // Where a run starts in its slice, as (line, depth). Threads to spare repeat the work of others.
 fn ${name}_run_of(job: u32) -> vec2u {
   let run = job % ${LINES[name] * BK // 8}u;
   return vec2u(run / ${runs}u, (run % ${runs}u) * 8u)${"" if along else ".yx"};
-}
-
-fn ${name}_offset(line: u32, k: u32) -> u32 {
-  return ${f"line * {pitch}u + k / 8u" if along else f"k * {pitch}u + line / 8u"};
 }
 
 fn ${name}_stash(at: vec2u, run: vec4u) {
@@ -73,6 +80,7 @@ fn ${name}_edge(base: u32, line: u32, k: u32, end: u32) -> vec4u {
   let mask = select(vec4u(0u), vec4u(0xffffu), low < vec4u(end)) | select(vec4u(0u), vec4u(0xffff0000u), high < vec4u(end));
   return ${name}_whole(base, line, start, end - 1u - start) & mask;
 }
+#end
 
 fn ${name}_matrix(share: u32, line: u32, k: u32) -> subgroup_matrix_${kind}<f16, 16, 16> {
 #let order = "row_major" if along == (name == "a") else "col_major"
@@ -89,6 +97,10 @@ fn main(
 ) {
   let group = group_index(id);
   if (group >= p.groups) { return; }
+#if PACKED and TABLE
+  prepare_decoder(thread);
+  workgroupBarrier();
+#end
   let job = job_of(group);
   let a_first = job.down * ${BM}u;
   let b_first = job.across * ${BN}u;
@@ -99,7 +111,7 @@ fn main(
 
 #for x, j in JOBS
   let ${x}${j} = ${x}_run_of(thread + ${j * THREADS}u);
-  var next_${x}${j} = ${x}_edge(job.at.${x}, ${x}_first + ${x}${j}.x, ragged + ${x}${j}.y, job.depth);
+  var next_${x}${j} = ${x}_edge(${BASES[x]}, ${x}_first + ${x}${j}.x, ragged + ${x}${j}.y, job.depth);
 #end
 #for i in range(SM // 16)
 #for j in range(SN // 16)
@@ -115,7 +127,7 @@ fn main(
   for (var k = 0u; k <= ragged; k += ${BK}u) {
     if (k < ragged) {
 #for x, j in JOBS
-      next_${x}${j} = ${x}_whole(job.at.${x}, ${x}_first + ${x}${j}.x, k + ${x}${j}.y, 7u);
+      next_${x}${j} = ${x}_whole(${BASES[x]}, ${x}_first + ${x}${j}.x, k + ${x}${j}.y, 7u);
 #end
     }
 #for d in range(0, BK, 16)
@@ -143,7 +155,10 @@ fn main(
   subgroupMatrixStore<row_major>(&a_slices[a_share], b_share * 64u, sum${i}_${j}, 4u);
   workgroupBarrier();
   for (var run = member; run < 64u; run += 32u) {
-    let sum = bitcast<vec4f>(a_slices[a_share][b_share * 64u + run]);
+    var sum = bitcast<vec4f>(a_slices[a_share][b_share * 64u + run]);
+#if "x_scales" in OPERANDS
+    sum *= bitcast<f32>(x_scales_bits(p.x_scales_offset + min(row + ${16 * i}u + run / 4u, p.m - 1u) * p.x_scales_row));
+#end
     finish(job.at, row + ${16 * i}u + run / 4u, col + ${16 * j}u + (run % 4u) * 4u, sum);
   }
   workgroupBarrier();

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import linmat as lm
-from linmat.backends.webgpu import lower_quantized
-from linmat.backends.webgpu.tuning import FAMILIES, PORTABLE
+from linmat.backends.webgpu.tuning import FAMILIES, PACKED_MATRICES, PORTABLE
 from linmat.backends.webgpu.variants import Matrices, Tile
 
 from .checks import assert_exact, assert_within, guarded, integers, normal, placed, product
 from .formats import COVERING, Format, random_layer, turned
 from .matrix_stand_in import matrices_on
-from .targets import retargeted
+from .targets import SELECTED, open_target, retargeted
+from .test_shader_variants import device_for
 
 NVIDIA = FAMILIES["nvidia"]
 
@@ -57,7 +57,12 @@ SMALL_TILE, LARGE_TILE = Tile(32, 32, 16, 4, 4, unroll=False), Tile(128, 128, 8,
 
 @pytest.mark.parametrize(
     ("format", "tile", "splits"),
-    [*((format, SMALL_TILE, 1) for format in COVERING), (COVERING[0], LARGE_TILE, 1), (COVERING[6], SMALL_TILE, 3)],
+    [
+        *((format, SMALL_TILE, 1) for format in COVERING),
+        (COVERING[0], LARGE_TILE, 1),
+        (COVERING[6], SMALL_TILE, 3),
+        (COVERING[3], NVIDIA.narrow[-1], 2),
+    ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_tiles_load_through_the_decoder(shader_gpu, rng, format, tile, splits):
@@ -91,25 +96,86 @@ def test_integer_tiles(shader_gpu, rng, format, tile):
             assert_exact(out, product(x, w.T) + b + r)
 
 
-@pytest.mark.parametrize("block", [None, 32])
-def test_subgroup_matrices_take_decoded_slabs(shader_gpu, rng, monkeypatch, block):
-    monkeypatch.setattr(lower_quantized, "_SLAB_BYTES", 2 * 96 * 16)
-    arguments, turn = turned(rng, 96, block) if block else ({}, np.eye(96))
-    layer, w = random_layer(rng, Format(4, "zeros", 32), 40, 96, shader_gpu, **arguments)
-    x, plain = normal(rng, 129, 96, dtype="float16"), w @ turn
-    with matrices_on(shader_gpu), retargeted(shader_gpu, Matrices(32, 32, 32, 16, 16)), lm.profile() as p:
-        y = layer(placed(x, "float16", shader_gpu))
-    assert "matrices" in p.calls[0].kernel
-    assert_within(y, x @ plain.T, np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(plain, axis=1), 1 << 12)
+SMALL_MATRICES = Matrices(16, 32, 32, 16, 16)
 
 
-@pytest.mark.parametrize("m", [1, 3, 9])
-def test_the_few_rows_of_other_families(shader_gpu, rng, m):
-    x = integers(rng, m, 1059)
-    layer, w = random_layer(rng, Format(4, "zeros", 64), 67, 1059, shader_gpu)
-    with guarded((m, 67), "float32", shader_gpu, gap=1) as out, retargeted(shader_gpu, table=NVIDIA):
-        layer(placed(x, "float32", shader_gpu), out=out)
-        assert_exact(out, product(x, w.T))
+def on_matrices(layer, x, tile=SMALL_MATRICES, splits=1, **options):
+    """The result, and the kernels before the product."""
+    with matrices_on(layer.device), retargeted(layer.device, tile, splits), lm.profile() as p:
+        y = layer(x, **options)
+    before, found, _ = p.calls[-1].kernel.partition(f"{tile.name}_quantized")
+    assert found
+    return y, before
+
+
+@pytest.mark.parametrize(
+    ("format", "tile", "splits"),
+    [
+        *((format, SMALL_MATRICES, 1) for format in COVERING),
+        *((COVERING[3], tile, splits) for tile, splits in zip(PACKED_MATRICES, itertools.cycle([2, 1]))),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_subgroup_matrices_load_through_the_decoder(shader_gpu, rng, format, tile, splits):
+    device = device_for(tile, shader_gpu)
+    for m, k, n in [(tile.bm - 1, 7, 3), (tile.bm + 1, 2 * tile.bk + 35, tile.bn + 3)]:
+        x, b, r = integers(rng, m, k, high=1), integers(rng, n), integers(rng, m, n)
+        layer, w = random_layer(rng, format, n, k, device, bias=b)
+        with guarded((m, n), "float16", device, gap=1) as out:
+            x_array, residual = (placed(values, "float16", device) for values in (x, r))
+            on_matrices(layer, x_array, tile, splits, residual=residual, out=out)
+            assert_within(out, product(x, w.T) + b + r, 0, 0)
+
+
+@pytest.mark.parametrize(("dtype", "activation_bits"), [("float16", 8), ("bfloat16", None)])
+def test_subgroup_matrices_take_scaled_rows(shader_gpu, rng, dtype, activation_bits):
+    layer, w = random_layer(rng, Format(4, "zeros", None), 35, 101, shader_gpu, activation_bits=activation_bits)
+    x = rounded_inputs(rng, 17, 101, None) * (1 if activation_bits else 2.0 ** rng.integers(-90, 90, (17, 1)))
+    y, before = on_matrices(layer, placed(x, dtype, shader_gpu), splits=2)
+    assert before == "quantize+"
+    assert_within(y, product(x, w.T), 0, 0)
+
+
+@pytest.mark.parametrize(("k", "block", "joined"), [(96, 32, True), (1056, None, True), (96, 48, False)])
+def test_subgroup_matrices_take_turned_rows(shader_gpu, rng, k, block, joined):
+    """The turned rows lie beyond float16's range."""
+    arguments, turn = turned(rng, k, block)
+    codes, scales = rng.integers(-8, 8, (35, k)), np.full((35, 1), 2.0**-13)
+    layer = lm.QuantizedLinear.from_codes(codes, scales, bits=4, **arguments, device=shader_gpu)
+    x, w = integers(rng, 17, k, high=3) * 2.0**14, codes * scales
+    y, before = on_matrices(layer, placed(x, "float16", shader_gpu))
+    assert (before == "layer_rounded+") == joined
+    magnitude = np.linalg.norm(x @ turn.T, axis=1)[:, None] * np.linalg.norm(w, axis=1)
+    assert_within(y, x @ (w @ turn).T, magnitude, 1 << 11)
+
+
+@pytest.mark.parametrize("k", [64, 1024, 1088])
+def test_rounding_joins_the_rotation(shader_gpu, rng, k):
+    """The rotation is exact, and gives values on the grid."""
+    wanted, signs = rounded_inputs(rng, 3, k, None), rng.choice([-1, 1], k)
+    x = lm.ifwht(wanted, block=64, signs=signs, device="cpu")
+    layer, w = random_layer(rng, Format(8, "signed", None), 5, k, shader_gpu, rotate=64, signs=signs, activation_bits=8)
+    with lm.profile() as p:
+        assert_exact(layer(x), product(wanted, w.T))
+    assert p.calls[-1].kernel == "layer_rounded+gemm_quantized"
+
+
+@pytest.mark.parametrize("variant", NVIDIA.packed, ids=str)
+@pytest.mark.parametrize(("dtype", "activation_bits"), [("float32", None), ("float16", None), ("float32", 8)])
+def test_few_rows_at_their_edges(shader_gpu, rng, variant, dtype, activation_bits):
+    """Halves in whole runs of eight are fetched that many at a time. The variant for one row never gets more."""
+    device, turn = open_target(next(name for name in SELECTED if name.startswith("webgpu"))), 32 * variant.lanes
+    for m, k, n in [
+        (max(variant.rows - 1, 1), turn - 8, variant.cols - 1),
+        (variant.rows + (variant.rows > 1), 2 * turn + 8, variant.cols + 1),
+    ]:
+        x = rounded_inputs(rng, m, k, 64) if activation_bits else integers(rng, m, k)
+        layer, w = random_layer(rng, Format(4, "zeros", 64), n, k, device, activation_bits=activation_bits)
+        with guarded((m, n), "float32", device, gap=1) as out:
+            with retargeted(device, table=PORTABLE._replace(packed=(variant,))), lm.profile() as p:
+                layer(placed(x, dtype, device, lead=8), out=out, out_dtype="float32")
+            assert p.calls[-1].kernel.endswith("gemm_quantized")
+            assert_exact(out, product(x, w.T))
 
 
 def test_fast_precision_is_an_option(shader_device, rng):

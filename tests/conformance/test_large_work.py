@@ -113,6 +113,20 @@ def packed_tiles(device, rng):
     assert_exact(layer(x), product(x, weight.T))
 
 
+def packed_matrices(device, rng):
+    x, (layer, weight) = integers(rng, 500, 40, high=1), random_layer(rng, Format(4), 136, 40, device)
+    assert_exact(layer(x.astype(np.float16)), product(x, weight.T))
+
+
+def scaled_input(m, n, activation_bits, device, rng):
+    x, gains = integers(rng, m, 1100), rng.choice([1.0, 2.0], 1100)
+    x[:, 0] = 127 / gains[0]
+    layer, weight = random_layer(
+        rng, Format(4, "signed", None), n, 1100, device, gains=gains, activation_bits=activation_bits
+    )
+    assert_exact(layer(x), product(x * gains, weight.T))
+
+
 def packed_rows(device, rng):
     ids, (layer, table) = rng.integers(0, 2000, 900), random_layer(rng, Format(5, "levels"), 2000, 72, device)
     assert_exact(lm.Embedding.from_linear(layer)(ids), table[ids])
@@ -189,9 +203,18 @@ CASES = {
     "gemm_quantized": (packed_few_rows, {}),
     "gemm_integer": (quantised, {"forced": TILE}),
     "gemm_tiled, packed": (packed_tiles, {"forced": TILE}),
+    "gemm_matrices, packed": (packed_matrices, {"forced": Matrices(32, 32, 32, 16, 16)}),
     "dequantize": (packed_rows, {}),
 }
 """The name of a shader file, and what must be forced for the work to reach it."""
+
+UNSPLIT = {
+    "layer_row": (partial(scaled_input, 1, 300, None), {}),
+    "layer_input": (partial(scaled_input, 32, 5, None), {}),
+    "layer_rounded": (partial(scaled_input, 32, 5, 8), {}),
+}
+"""The same for shaders that leave to others what does not fit a binding."""
+EVERY_CASE = CASES | UNSPLIT
 
 
 def shader_of(case):
@@ -200,12 +223,12 @@ def shader_of(case):
 
 def test_every_shader_has_a_case():
     files = [file for file in resources.files("linmat.shaders").iterdir() if file.name.endswith(".wgsl")]
-    assert {file.name for file in files if "@compute" in file.read_text("utf-8")} == set(map(shader_of, CASES))
+    assert {file.name for file in files if "@compute" in file.read_text("utf-8")} == set(map(shader_of, EVERY_CASE))
 
 
 def plans_of(case, device, rng, **changes):
     """Runs a case, and gives the dispatches of its shader, for each spec that had any."""
-    (work, forcing), plans, plan = CASES[case], [], device.backend.plan
+    (work, forcing), plans, plan = EVERY_CASE[case], [], device.backend.plan
 
     def spy(*args):
         kernels = plan(*args)
@@ -224,9 +247,15 @@ def plans_of(case, device, rng, **changes):
 @pytest.mark.parametrize("case", CASES)
 def test_work_past_the_grid_and_the_binding_limit(shader_gpu, rng, case):
     kernels = plans_of(case, shader_gpu, rng, binding_bytes=BINDING)[0]
-    assert len({tuple(kernel.views.values()) for kernel in kernels}) > (2 if case == "quantize" else 1)
+    assert len({tuple(kernel.views.values()) for kernel in kernels}) > 1
     assert max(window(view)[1] for kernel in kernels for view in kernel.views.values()) <= BINDING
     assert max(kernel.groups for kernel in kernels) > GRID_WIDTH
+
+
+@pytest.mark.parametrize("case", UNSPLIT)
+def test_joined_work_passes_the_grid_and_gives_way_at_the_binding_limit(shader_gpu, rng, case):
+    assert plans_of(case, shader_gpu, rng)[0][0].groups > GRID_WIDTH
+    assert not plans_of(case, shader_gpu, rng, binding_bytes=BINDING)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -17,7 +17,7 @@ from linmat.backends.webgpu.driver import F16, INTEGER_DOT, SUBGROUPS
 from linmat.backends.webgpu.variants import Matrices, Radix
 
 from ..conformance.targets import open_target, retargeted
-from ..conformance.test_large_work import CASES, in_place, linear, shader_of
+from ..conformance.test_large_work import EVERY_CASE, in_place, linear, shader_of
 
 NAGA = "naga-wasm@30.1.0"
 FEATURES = (frozenset(), frozenset({F16, INTEGER_DOT, SUBGROUPS}))
@@ -26,8 +26,8 @@ METAL_WORKGROUP_BYTES = 32 << 10
 
 def all_work():
     """Each shader's case under each family's table, and then every variant forced. Subgroup matrices are Chromium's."""
-    for (case, (work, forcing)), table in itertools.product(CASES.items(), tuning.FAMILIES.values()):
-        if case != "gemm_matrices":
+    for (case, (work, forcing)), table in itertools.product(EVERY_CASE.items(), tuning.FAMILIES.values()):
+        if shader_of(case) != "gemm_matrices.wgsl":
             yield work, {"table": table} | forcing
     for variant in tuning.all_variants():
         if isinstance(variant, Radix):
@@ -61,7 +61,7 @@ def planned_kernels(device):
 def translated(tmp_path_factory):
     """A folder with each variant as WGSL, MSL and HLSL."""
     kernels = planned_kernels(open_target("webgpu"))
-    assert {kernel.shader for kernel in kernels.values()} == set(map(shader_of, CASES)) - {"gemm_matrices.wgsl"}
+    assert {kernel.shader for kernel in kernels.values()} == set(map(shader_of, EVERY_CASE)) - {"gemm_matrices.wgsl"}
     folder = tmp_path_factory.mktemp("shaders")
     for number, (source, kernel) in enumerate(kernels.items()):
         (folder / f"{number}-{kernel.name}.wgsl").write_text(source, "utf-8")

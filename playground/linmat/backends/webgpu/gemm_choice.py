@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeVar
 
 from ...core.dtypes import float16
 from ...core.view import ceil_div
@@ -13,6 +14,8 @@ from . import gemm_cost, tuning
 from .gemm_kernels import MATVEC_ROWS, along_k, reach, tile_count
 from .target import Target
 from .variants import Matrices, Matvec, Product, Radix, Tile
+
+AnyTile = TypeVar("AnyTile", bound=Tile | Matrices)
 
 # For the kernels that have no cost model: the turns that repay a second dispatch, and the fewest in a stretch.
 _MATVEC_TURNS, _OTHER_TURNS = (12, 2), (32, 8)
@@ -49,6 +52,10 @@ def for_many_rows(spec: Gemm, target: Target, halves: bool, others: tuple[Tile, 
         # The model is of tiles alone. Large work gets the first choice, and the rest the second.
         first = offered[0]
         return first if tile_count(first, spec.out.shape) >= table.busy else offered[:2][-1]
+    return quickest(spec, target, tiles)
+
+
+def quickest(spec: Gemm, target: Target, tiles: tuple[AnyTile, ...]) -> AnyTile:
     return tiles[symbols.apply(gemm_cost.quickest, tiles, *_sizes(spec, target))]
 
 

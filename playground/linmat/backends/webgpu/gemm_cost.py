@@ -43,6 +43,12 @@ _PACES: dict[str, Pace] = {
     "gemm_32x128x32_8x4u": Pace(2, 22.9, 46),
     "gemm_32x32x32_4x4u": Pace(5, 7.0, 22),
     "gemm_16x64x64_4x4u": Pace(2, 5.0, 16),
+    # With a quantised weight.
+    "matrices_16x128x64_16x32": Pace(2, 8.5, 11),
+    "matrices_32x128x64_32x32": Pace(2, 10, 13),
+    "matrices_64x128x64_32x32": Pace(2, 15, 16),
+    "matrices_128x128x64_32x64": Pace(2, 19.6, 12),
+    "matrices_192x128x64_48x64": Pace(2, 24, 14),
 }
 
 

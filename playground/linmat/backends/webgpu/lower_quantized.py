@@ -6,30 +6,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...core.dtypes import float16, float32
+from ...core.dtypes import float16
 from ...core.errors import OutOfMemoryError
 from ...core.formats import UNIT, piece_of
 from ...core.view import View, ceil_div
-from ...plan import quantized, slabs
 from ...plan.elementwise import copy
-from ...plan.specs import Dequantize, Quantize, QuantizedGemm, QuantizedLayer, Scratch, Spec
+from ...plan.specs import Dequantize, Quantize, QuantizedGemm, Scratch
 from . import decoder, splitting, tiled_quantized
 from .driver import INTEGER_DOT
 from .expressions import activation
 from .kernel import Kernel
 from .lower_elementwise import elementwise
 from .target import Target
-from .tuning import MEDIUM_MATRICES
-from .variants import Matrices, Packed
+from .variants import Packed
 
 # For a target with `capped_loops`. A turn takes at least 128 or 1,024 inputs, or beside a table, 512.
 _MAX_GROUP = 8_000_000
 _MAX_INPUTS = 64_000_000
 _DEQUANTIZE_THREADS = 128
 _LONG_GROUP = 512
-_SLAB_ROWS = 128
-_SLAB_BYTES = 48 << 20
-_LEAN = Packed(4, 16)
 
 
 def _require_length(what: str, length: int, most: int, target: Target) -> None:
@@ -62,44 +57,29 @@ def _in_parts(
 
 
 def quantize(spec: Quantize, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+    """Here `codes` may also be float16. A `largest` of 0 then scales them to that type's range, not to a grid."""
     _require_length("inputs to one scale", spec.group, _MAX_GROUP, target)
     views = {"x": spec.x, "codes": spec.codes, "scales": spec.scales}
     for part in _in_parts(spec, views, splitting.leading(views), target, scratch):
-        yield from [part] if isinstance(part, Kernel) else _quantize(part)
+        yield part if isinstance(part, Kernel) else _quantize(part)
 
 
-def _quantize(spec: Quantize) -> Iterator[Kernel]:
+def _quantize(spec: Quantize) -> Kernel:
+    views = {"out": spec.codes, "out_scales": spec.scales, "x": spec.x}
     params = {
         "k": spec.x.shape[1],
         "group_size": spec.group,
         "per_row": spec.scales.shape[1],
         "largest": float(spec.largest),
     }
-    vectors = ["x"] if spec.x.has_runs(-1, 4) else []
-    constants = {"THREADS": 256 if spec.group >= _LONG_GROUP else 32}
-    for views in ({"out": spec.scales, "x": spec.x}, {"out": spec.codes, "x": spec.x, "scales": spec.scales}):
-        yield Kernel("quantize", "quantize.wgsl", constants, views, ["col"], vectors, params, spec.scales.size)
+    vectors = ["x"] * spec.x.has_runs(-1, 4) + ["out"] * (spec.codes.dtype is float16)
+    threads, runs = (256, 4) if spec.group >= _LONG_GROUP else (32, 1)
+    constants = {"THREADS": threads, "RUNS": runs, "CODES": spec.largest > 0}
+    return Kernel("quantize", "quantize.wgsl", constants, views, ["col"], vectors, params, spec.scales.size)
 
 
-def layer(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Iterator[Spec]:
-    """Subgroup matrices take float16 alone, and with enough rows they more than repay decoding the weight to it."""
-    x = spec.product.x
-    matrices = isinstance(target.forced, Matrices) or (target.forced is None and target.offers(MEDIUM_MATRICES))
-    if not (matrices and x.dtype is float16 and slabs.allowed(spec) and x.shape[0] >= _SLAB_ROWS):
-        return quantized.unfused(spec, scratch)
-
-    def decode(slab: Dequantize) -> Iterator[Spec]:
-        if spec.factors is None and spec.block is None:
-            yield slab
-            return
-        with scratch.borrow(float32, slab.out.shape) as turned:
-            yield replace(slab, out=turned)
-            yield from quantized.turn_back(turned, spec.factors, spec.block, slab.out, scratch)
-
-    return slabs.steps(spec, _SLAB_BYTES, decode, scratch)
-
-
-def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[Kernel]:
+def product(spec: QuantizedGemm, target: Target, scratch: Scratch, matrices: bool = False) -> Iterator[Kernel]:
+    """With `matrices`, x is float16 even if it has scales, and the weight is decoded to that type."""
     most = _MAX_INPUTS // 2 if spec.format.levels else _MAX_INPUTS
     _require_length("inputs", spec.codes.shape[1] // spec.format.low_bits * UNIT, most, target)
     results = ("out", "bias", "residual")
@@ -108,7 +88,7 @@ def product(spec: QuantizedGemm, target: Target, scratch: Scratch) -> Iterator[K
     for part in _in_parts(spec, _views_of(spec), [rows, cols], target, scratch):
         if isinstance(part, Kernel):
             yield part
-        elif tile := tiled_quantized.tile_for(part, target):
+        elif tile := (tiled_quantized.matrices_for if matrices else tiled_quantized.tile_for)(part, target):
             yield from tiled_quantized.kernels(part, tile, target, scratch)
         else:
             yield _product(part, target)
@@ -120,10 +100,9 @@ def _views_of(spec: QuantizedGemm) -> dict[str, View]:
 
 
 def _for_few_rows(spec: QuantizedGemm, target: Target) -> Packed:
-    table, m = target.tuning, spec.out.shape[0]
-    variant = table.packed_one_row if m == 1 else table.packed_few_rows if m <= 4 else table.packed_many_rows
     room = target.limits.workgroup_bytes - 4 * len(spec.format.levels or ())
-    return variant if variant.workgroup_bytes <= room else _LEAN
+    *smaller, largest = (variant for variant in target.tuning.packed if variant.workgroup_bytes <= room)
+    return next((variant for variant in smaller if spec.out.shape[0] <= variant.rows), largest)
 
 
 def _product(spec: QuantizedGemm, target: Target) -> Kernel:
@@ -149,12 +128,14 @@ def _product(spec: QuantizedGemm, target: Target) -> Kernel:
         variant = _for_few_rows(spec, target)
         name, rows, cols = "gemm_quantized", variant.rows, variant.cols
         constants.update({field.upper(): value for field, value in variant._asdict().items()}, PIECES=UNIT // piece)
+        constants["RAGGED"] = bool(spec.x.shape[1] % UNIT != 0)
+    wide = ["x"] if name == "gemm_quantized" and spec.x.dtype.itemsize == 2 and spec.x.has_runs(-1, 8) else []
     params["tiles_down"] = ceil_div(m, rows)
     # These are read a word at a time, and so is a unit of fewer than four words.
     singly = {"scales", "x_scales", "high_codes", *["codes"] * (spec.format.low_bits < 4)}
     vectors = [name for name, view in views.items() if name not in singly and view.has_runs(-1, 4)]
     groups, flops = ceil_div(m, rows) * ceil_div(n, cols), 2 * m * n * units * UNIT
-    return Kernel(name, f"{name}.wgsl", constants, views, ["row", "col"], vectors, params, groups, flops)
+    return Kernel(name, f"{name}.wgsl", constants, views, ["row", "col"], vectors, params, groups, flops, wide)
 
 
 def dequantize(spec: Dequantize, target: Target, scratch: Scratch) -> Iterator[Kernel]:

@@ -48,10 +48,8 @@ class Tuning(NamedTuple):
     """Elements that stay in the cache from one pass of a transform to the next."""
     row_runs: int = 4
     """The most runs of four that a thread of rows.wgsl holds in registers."""
-    packed_one_row: Packed = Packed(1, 32, unroll=2)
-    packed_few_rows: Packed = Packed(4, 32)
-    packed_many_rows: Packed = Packed(4, 32)
-    """For a quantised weight and 1, up to 4, and more rows."""
+    packed: tuple[Packed, ...] = (Packed(1, 32, 8), Packed(2, 16, 4), Packed(4, 16, 2))
+    """For a quantised weight: the first that has enough rows, or else the last."""
     large_integers: Tile = _LOOPED_64
     medium_integers: Tile = _LOOPED_64
     """For gemm_integer.wgsl, whose depth is always a unit."""
@@ -75,6 +73,14 @@ SMALL = Small()
 MANY_SMALL = Direct()
 MEDIUM_MATRICES = Matrices(64, 64, 64, 32, 32)
 FLAT_MATRICES = Matrices(16, 64, 128, 16, 32)
+PACKED_MATRICES = (
+    Matrices(16, 128, 64, 16, 32),
+    Matrices(32, 128, 64, 32, 32),
+    Matrices(64, 128, 64, 32, 32),
+    Matrices(128, 128, 64, 32, 64),
+    Matrices(192, 128, 64, 48, 64),
+)
+"""For a quantised weight. A slice has 256 units, so that every thread has some to decode."""
 SHORTER_MATVECS = (Matvec(128, 1), Matvec(32, 8), Matvec(8, 16))
 """For weights whose rows would not give each lane of the table's variant two turns of work."""
 
@@ -88,7 +94,7 @@ FAMILIES = {
         row_runs=16,
         one_row=Matvec(128, 1, subgroups=True),
         many_rows=Matvec(16, 8, width=2),
-        packed_many_rows=Packed(8, 16),
+        packed=(*PORTABLE.packed, Packed(8, 16, 2)),
         large_integers=Tile(128, 128, 16, 8, 8),
         medium_integers=Tile(64, 64, 16, 8, 4),
         radix=Radix(11, 3, 11),

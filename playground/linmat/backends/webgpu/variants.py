@@ -76,8 +76,9 @@ class Packed(NamedTuple):
 
     rows: int
     lanes: int
+    near: int
     threads: int = 128
-    unroll: int = 1
+    ahead: bool = True
 
     @property
     def cols(self) -> int:
@@ -86,7 +87,7 @@ class Packed(NamedTuple):
     @property
     def workgroup_bytes(self) -> int:
         """With float input, and apart from the decoder's table."""
-        return 16 * self.rows * max(8 * self.lanes * self.unroll, self.threads)
+        return 16 * self.rows * max(8 * (self.lanes + 1), self.threads)
 
 
 class Radix(NamedTuple):
