@@ -1,9 +1,8 @@
 // Few rows times a packed weight. A workgroup does ROWS rows of x, and four columns for each team, whose LANES threads
 // share out the units of 32 depths. x passes through workgroup memory, a unit for each lane at a time.
-// With "x_scales" it holds int8 codes.
+// With "x_scales" it holds int8 codes. Each turn fetches what the next will multiply.
 //
 // NEAR    the lanes of a team that are neighbouring threads. Few share their reads of x, and many read the weight in order
-// AHEAD   whether x, like the weight, is fetched a turn before it is needed
 // PIECES  1 if a unit lies within one group, else 2
 // RAGGED  whether the last unit reaches past the end of x
 #include "common.wgsl"
@@ -108,16 +107,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
 #for first in FETCHES
   let x_row${first} = ${f"{first // ALONG}u" if ALONG >= THREADS else f"({first // ALONG}u + thread / {ALONG}u) % {ROWS}u"};
   let x_part${first} = (${first % ALONG}u + thread % ${ALONG}u) * ${RUN}u;
-#if AHEAD
   var x${first} = fetch_part(at.x, row + x_row${first}, x_part${first});
-#end
 #end
   var next = fetch_turn(left + 4u * team, lane);
 
   for (var start = 0u; start < p.units; start += ${LANES}u) {
-#for first in () if AHEAD else FETCHES
-    let x${first} = fetch_part(at.x, row + x_row${first}, start * ${PARTS}u + x_part${first});
-#end
     workgroupBarrier();
 #for first in FETCHES
     let place${first} = (x_row${first} * ${PARTS}u + x_part${first} % ${PARTS}u) * ${PITCH}u + x_part${first} / ${PARTS}u;
@@ -130,7 +124,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) invoc
     let turn = next;
     if (start + ${LANES}u < p.units) {
       next = fetch_turn(left + 4u * team, start + ${LANES}u + lane);
-#for first in FETCHES if AHEAD else ()
+#for first in FETCHES
       x${first} = fetch_part(at.x, row + x_row${first}, (start + ${LANES}u) * ${PARTS}u + x_part${first});
 #end
     }

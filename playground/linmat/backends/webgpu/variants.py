@@ -78,7 +78,6 @@ class Packed(NamedTuple):
     lanes: int
     near: int
     threads: int = 128
-    ahead: bool = True
 
     @property
     def cols(self) -> int:
