@@ -17,6 +17,9 @@ INLINE void prefetch_gains(const Params& p) {
   if constexpr (HAS_NORM && IN_RUNS) prefetch<BLOCK>((const NORM_TYPE*)p.data[NORM] + p.operand[NORM].offset, p.depth);
 }
 
+// Where a thread's first octet starts. Without a norm, the blocks along the grid's y may share a row.
+INLINE int first_octet() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
+
 // One row of the first operand, for a block whose threads each take an octet in turn.
 template <class T>
 struct InputRow {
@@ -27,15 +30,15 @@ struct InputRow {
 
   // The whole block must make one.
   INLINE InputRow(const Params& p, i64 row) : p(p), row(row) {
-    load_gains(8 * threadIdx.x, first_gains);
-    load_gated(8 * threadIdx.x, first_values);
+    load_gains(first_octet(), first_gains);
+    load_gated(first_octet(), first_values);
     if constexpr (HAS_NORM) find_norm();
   }
 
   // The octet from `first` on, as the product takes it. The whole warp must call this.
   INLINE void load(int first, Octet& v) const {
     Octet gains;
-    if (first == 8 * threadIdx.x) {
+    if (first == first_octet()) {
 #pragma unroll
       for (int i = 0; i < 8; i++) v[i] = first_values[i], gains[i] = first_gains[i];
     } else {

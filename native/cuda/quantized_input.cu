@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) run(const __grid_constant_
   if (blockIdx.x == 0) prefetch_gains<256>(p);
   await_previous_kernel();
   const i64 row = blockIdx.x;
-  const int lane = threadIdx.x % 32, mine = 8 * threadIdx.x, turn = 8 * blockDim.x, width = p.count;
+  const int lane = threadIdx.x % 32, mine = first_octet(), turn = 8 * blockDim.x * gridDim.y, width = p.count;
   const i64 stride = FORM == CODES ? width : 2 * width;
   char* out = p.data[OUT] + row * (FORM == TERMS ? 3 : 1) * stride;
   float* scales = (float*)p.data[SCALES] + row * p.operand[SCALES].step[ROW];

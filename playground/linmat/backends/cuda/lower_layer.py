@@ -31,6 +31,7 @@ _TERMS = 3
 # The terms of two rows fit in the instruction's eight lines.
 _RESIDENT_ROWS = 2
 _RESIDENT_BYTES = 64 << 10
+_SPREAD_ROWS, _SPREAD_WARPS = 8, 4
 
 
 def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Steps:
@@ -143,7 +144,11 @@ def _input(spec: QuantizedLayer, operand: DType, lines: View, scales: View | Non
     roles = [lines, x, scales, *[None] * 5, *inputs.views]
     width = lines.shape[1] * (4 if operand is int32 else 1)
     scalars = {"count": width, "depth": k, "alpha": spec.largest or 0, **inputs.scalars}
-    return Kernel("quantized_input", source, roles, m, 32 * min(ceil_div(k, _WARP_DEPTH), 32), scalars)
+    warps, sharers = min(ceil_div(k, _WARP_DEPTH), 32), 1
+    if operand is bfloat16 and m <= _SPREAD_ROWS and not (spec.prologue and spec.prologue.norm):
+        # Nothing then depends on the whole row, and one multiprocessor would take long over it.
+        warps, sharers = _SPREAD_WARPS, min(ceil_div(k, _SPREAD_WARPS * _WARP_DEPTH), 64)
+    return Kernel("quantized_input", source, roles, m, 32 * warps, scalars, sharers)
 
 
 def _product(work: Tiled, target: Target) -> Kernel:

@@ -22,6 +22,8 @@ _NS_PER_DECODED, _NS_PER_DENSE_PRODUCT = 1.15e-3, 3.64e-4
 _WEIGHTS_FOR_PAIRS = 1 << 16
 # Clusters lie within one part of the chip, which leaves some multiprocessors idle.
 _USABLE = {1: 1.0, 2: 1.0, 4: 0.91}
+# For a model's head. Of two blocks on a multiprocessor, one streams while the other starts. Longer rows leave no room.
+_PAIRED, _PAIRED_DEPTH, _WIDEST_TILE = PackedTile(1, 1, 8, 1, 1, 128, 4, blocks=2), 4096, 384
 
 
 class Problem(NamedTuple):
@@ -53,7 +55,7 @@ def _for_few_lines(problem: Problem, depth: int) -> Iterator[PackedTile]:
         (3, 3, 4),
         (3, 4, 2),
     ]
-    for width, across, deep in [*shapes, (2, 8, 1), (3, 8, 1)]:
+    for width, across, deep in [*shapes, *[(2, 7, 2)] * (height == 1), (2, 8, 1), (3, 8, 1)]:
         span = 64 if deep == 8 and height > 2 else 128
         if height == 1 and across == 1 and depth <= 12 * 64:
             deep, span = ceil_div(depth, 64), 64
@@ -99,6 +101,9 @@ def nanoseconds(problem: Problem, tile: PackedTile) -> float:
 
 @lru_cache(maxsize=1024)
 def choose(problem: Problem) -> PackedTile:
+    many_waves = problem.n > _WIDEST_TILE * problem.multiprocessors
+    if many_waves and (problem.lines, problem.bits) == (LINES[0], 8) and problem.k <= _PAIRED_DEPTH:
+        return _PAIRED
     return min(candidates(problem), key=lambda tile: nanoseconds(problem, tile))
 
 
