@@ -64,9 +64,9 @@ def test_the_largest_tiles_that_fit(webgpu, rng, width, value_width):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "value_width", "masked"), [(70, 101, 16, 16, True), (33, 200, 80, 32, False)]
+    ("queries", "keys", "width", "value_width", "masked"), [(70, 101, 16, 16, True), (33, 200, 48, 32, False)]
 )
-def test_subgroup_matrices(webgpu, rng, monkeypatch, queries, keys, width, value_width, masked):
+def test_subgroup_matrices(shader_gpu, rng, monkeypatch, queries, keys, width, value_width, masked):
     """The keys grow, so that rows shrink their sums on the way. The longer ones are split."""
     for name in ("_SHORT_CACHE", "_LONGEST_SPLIT"):
         monkeypatch.setattr(lower_attention, name, 128)
@@ -76,10 +76,10 @@ def test_subgroup_matrices(webgpu, rng, monkeypatch, queries, keys, width, value
     options = {"causal": True, "length": keys - 3}
     if masked:
         options["mask"] = (rng.random((queries, keys)) < 0.7) & (np.arange(queries) != 5)[:, None]
-    arrays = [lm.asarray(x, "float16", webgpu) for x in (q, k, v)]
+    arrays = [lm.asarray(x, "float16", shader_gpu) for x in (q, k, v)]
     arrays[2][:, keys - 3 :] = np.nan
-    forced = retargeted(webgpu, Matrices(32, 32, 32, 16, 16), table=tuning.FAMILIES["nvidia"]._replace(busy=1))
-    with matrices_on(webgpu), forced, lm.profile() as profile:
+    forced = retargeted(shader_gpu, Matrices(32, 32, 32, 16, 16), table=tuning.FAMILIES["nvidia"]._replace(busy=1))
+    with matrices_on(shader_gpu), forced, lm.profile() as profile:
         result = lm.attention(*arrays, **options)
     assert profile.calls[-1].kernel == "attention_matrices" + "+attention_join" * (keys > 128)
     assert_attention(result, q, k, v, "float16", **options)
