@@ -57,7 +57,8 @@ def write_model(path):
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([*byte_letters(), "ab", *(f"word{id}" for id in range(257, vocabulary))])
+    # Only ASCII, since wllama raises on an answer that is not UTF-8.
+    writer.add_token_list([*list(byte_letters())[:128], "ab", *(f"word{id}" for id in range(129, vocabulary))])
     writer.add_token_merges(["a b"])
 
     def add_matrix(name, rows, cols, kind=gguf.GGMLQuantizationType.Q4_0):

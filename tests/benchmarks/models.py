@@ -7,12 +7,14 @@ Without --model the weights are random, in the layers and formats that `lm.model
 """
 
 import argparse
+import functools
 import statistics
 import time
 
 import numpy as np
 
 import linmat as lm
+from linmat.core.packing import Packed
 from linmat.models import config as configs
 from linmat.models.decoder import Batch, Block, Decoder, new_cache
 from linmat.models.parts import Norm
@@ -33,14 +35,19 @@ def random_model(shape, device, bits=4):
 
     def layers(rows, width, pack):
         """A maker of layers, each in memory of its own on a GPU. A few packed rows repeat, to keep the set-up short."""
-        sample = pack(rng.standard_normal((64, width), np.float32) / width**0.5)
-        state = sample.state_dict()
-        state["codes"] = state["codes"][rng.integers(0, 64, rows)]
-        state["scales"] = state["scales"][rng.integers(0, 64, rows)]
-        contents = lm.QuantizedLinear.from_state_dict(state, device="cpu")._contents()
-        if device.kind == "cpu":
-            return lambda: lm.QuantizedLinear.from_state_dict(state, device=device)
-        return lambda: lm.QuantizedLinear._on(device)._holding(contents)
+        sample, picks = (
+            pack(rng.standard_normal((64, width), np.float32) / width**0.5)._contents(),
+            rng.integers(0, 64, rows),
+        )
+        op = sample.op._replace(weight_shape=(rows, width))
+
+        def repeated():
+            packed = Packed(*(None if part is None else part[picks] for part in sample.packed))
+            return sample._replace(op=op, packed=packed)
+
+        # GPUs' layers share their copy on the host, which for the 8B shape would not fit in a browser.
+        contents = repeated if device.kind == "cpu" else functools.cache(repeated)
+        return lambda: lm.QuantizedLinear._on(device)._holding(contents())
 
     def by_recipe(bits):
         return lambda weight: lm.quantize(weight, bits=bits, device="cpu")
@@ -75,12 +82,10 @@ def copy_bandwidth(device):
     """Bytes read and written a second."""
     source, target = (lm.zeros(1 << 26, "float32", device) for _ in range(2))
 
-    def copies():
-        for _ in range(16):
-            target[...] = source
-        lm.synchronize(device)
+    def copy(_):
+        target[...] = source
 
-    return 16 * 2 * source.nbytes / median_seconds(copies)
+    return 2 * source.nbytes / seconds_within(0.1, copy, lambda: lm.synchronize(device))
 
 
 def torch_graph_rate(config):
@@ -180,8 +185,8 @@ def run(device, shape="135m", source=None, profile=False):
     assert shortfall < 0.02, f"a generated token is {shortfall:.3f} short of the best score"
     decoder = model.decoder
     read_a_token = model.nbytes - (0 if decoder.head is None else decoder.embedding.nbytes)
-    limit = copy_bandwidth(device) / read_a_token
-    print(f"Generating: {rate:.0f} tokens a second, {rate / limit:.3f} of a copy's bandwidth ÷ the bytes read")
+    read, copied = rate * read_a_token, copy_bandwidth(device)
+    print(f"Generating: {rate:.0f} tokens a second, {read / copied:.3f} of a copy's {copied / 1e9:.0f} GB/s")
     print(
         f"Reading {PROMPT_TOKENS}: {PROMPT_TOKENS / median_seconds(lambda: answer(PROMPT_TOKENS, 1)):.0f}", flush=True
     )
