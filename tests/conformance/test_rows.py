@@ -171,6 +171,14 @@ def test_rows_with_no_spread_give_zeros(device, eps):
     assert_exact(lm.rms_norm(x[:1], eps=eps), np.zeros((1, 7)))
 
 
+@pytest.mark.parametrize("eps", [0.0, 1e-60, 1e-6])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_layers_own_norm_of_zeros_gives_zeros(device, rows, eps):
+    layer = lm.QuantizedLinear.from_codes(np.ones((2, 32), int), np.ones((2, 1)), bits=4, group_size=32, device=device)
+    result = layer(np.zeros((rows, 32), np.float32), norm=np.ones(32, np.float32), eps=eps)
+    assert_exact(result, np.zeros((rows, 2)))
+
+
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("n", [7, 33, 33001])
 def test_a_nan_stays_in_its_row(device, rng, op, n):

@@ -18,6 +18,9 @@ from .quantized import QuantizedAffine
 from .rows import Normalize
 from .specs import Prologue, QuantizedLayer, Scratch, Spec
 
+# A layer's kernels rely on eps to keep a row of zeros from 0 / 0, and a GPU may take a smaller one for 0.
+_LEAST_JOINED_EPS = 2.0**-126
+
 
 class WithPrologue(NamedTuple):
     """`layer`, with the two further operands of a `Prologue`."""
@@ -48,9 +51,10 @@ class WithPrologue(NamedTuple):
         x, *others, norm, gate = operands
         prologue = Prologue(norm, self.eps, gate, self.activation)
         as_matrix = math.prod(x.shape[:-1]), x.shape[-1]
-        if isinstance(self.layer, QuantizedAffine) and all(
+        joins = (norm is None or self.eps >= _LEAST_JOINED_EPS) and all(
             view.dtype.itemsize <= 4 and (view is norm or view.reshape(as_matrix)) for view in (x, norm, gate) if view
-        ):
+        )
+        if joins and isinstance(self.layer, QuantizedAffine):
             prologue = replace(prologue, gate=gate and gate.reshape(as_matrix))
             for spec in self.layer.specs(operands[:-2], out, scratch):
                 yield replace(spec, prologue=prologue) if isinstance(spec, QuantizedLayer) else spec
