@@ -33,10 +33,6 @@ class Base:
     def transposed(self) -> Base:
         return Base(self.matrix.T)
 
-    def doubled(self) -> Base:
-        """The base that gives the same transform on runs of half the length."""
-        return Base(np.kron(self.matrix, [[1, 1], [1, -1]]))
-
     def is_hadamard(self) -> bool:
         return _is_hadamard(self)
 

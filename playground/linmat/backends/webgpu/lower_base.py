@@ -22,7 +22,7 @@ _MOST_THREADS = 256
 # The registers that a thread of fwht_base.wgsl would like to fill with sums, and those for the loads on their way.
 _FEW_REGISTERS, _AHEAD = 80, 64
 # With less of each line of memory than this, two passes are quicker than one.
-_LEAST_COLUMN_BYTES = 16
+_LEAST_COLUMN_BYTES = 32
 # Larger tables save reads, and lose more by leaving room for fewer workgroups.
 _TABLE_BYTES = 16 << 10
 # Rows are put side by side only while a thread has no more vec4s of sums than this.
@@ -88,13 +88,8 @@ def in_steps(spec: Hadamard, target: Target, scratch: Scratch) -> Iterator[Spec]
 
 def _layout(spec: Hadamard, target: Target) -> _Layout | None:
     assert spec.base is not None
+    base, points = spec.base, int(spec.out.shape[-1]) // spec.base.order
     for columns in column_counts(spec, _LEAST_COLUMN_BYTES):
-        base, points = spec.base, int(spec.out.shape[-1]) // spec.base.order
-        # A larger base leaves shorter runs, where a workgroup has too few threads for one.
-        while points > 1 and base.order <= target.tuning.base_order:
-            if base.order % 4 == 0 and points * columns <= 4 * _MOST_THREADS:
-                break
-            base, points = base.doubled(), points // 2
         if width := _width(base.order, points * columns, target):
             return _Layout(base, points, columns, width)
         if table := _table(base.order, points * columns, target):
