@@ -2,6 +2,7 @@
 // matrices of a batch, and no thread waits for another.
 #include "common.wgsl"
 #include "epilogue.wgsl"
+#let B_GAP = 1
 #for name in "ab"
 #include "block.wgsl"
 #end

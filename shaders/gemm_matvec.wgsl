@@ -9,6 +9,7 @@
 // SUBGROUPS  whether sums meet in subgroups first. GROUPS is then 1, so it does not matter which threads form one
 #include "common.wgsl"
 #include "epilogue.wgsl"
+#let B_GAP = 1
 #include "job.wgsl"
 #let name = "b"
 #include "block.wgsl"

@@ -26,6 +26,9 @@
 // In the place of b there may be a packed weight.
 #let PACKED = "codes" in OPERANDS
 #let BASES = dict(a="job.at.a", b="job.start" if PACKED else "job.at.b")
+// Where columns move one at a time, neighbouring threads take neighbouring ones, so that they fill sectors of the cache.
+#let IN_FOURS = PACKED or any(OPERANDS[x].vector for x in ("out", "c", "residual", "" if ALONG_K["b"] else "b") if x in OPERANDS)
+#let B_GAP = 1 if IN_FOURS else ACROSS
 
 #for name in "ab"
 #if PACKED and name == "b"
@@ -61,6 +64,15 @@ fn ${name}_stash(stage: u32, block: vec2u, values: mat4x4f) {
 }
 #end
 
+// The first line of a block in its tile.
+fn a_line_of(four: u32) -> u32 {
+  return four * 4u;
+}
+
+fn b_line_of(four: u32) -> u32 {
+  return four / ${B_GAP}u * ${4 * B_GAP}u + four % ${B_GAP}u;
+}
+
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let group = group_index(id);
@@ -90,7 +102,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let ${x}${j}_job = thread + ${j * THREADS}u - ${BLOCKS["a"] if SHARE and x == "b" else 0}u;
   let ${x}${j}_busy = ${"true" if (j + 1) * THREADS <= BLOCKS[x] else f"{x}{j}_job < {BLOCKS[x]}u"};
   let ${x}${j} = ${x}_block_of(${x}${j}_job);
-  let ${x}${j}_line = ${x}_first + ${x}${j}.x * 4u;
+  let ${x}${j}_line = ${x}_first + ${x}_line_of(${x}${j}.x);
   if (${x}${j}_busy) {
     ${REGISTERS[x, j]} = ${x}_fetch_edge(${BASES[x]}, ${x}${j}_line, ragged + ${x}${j}.y * 4u, job.depth);
   }
@@ -154,11 +166,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   }
 
   let first_row = a_first + a_mine * 4u;
-  let first_col = b_first + b_mine * 4u;
+  let first_col = b_first + b_line_of(b_mine);
 #for i in range(TM)
 #let row, order = i // 4 * DOWN * 4 + i % 4, snake(i)[1]
 #for j in range(TN // 4)
-  finish(job.at, first_row + ${row}u, first_col + ${j * ACROSS * 4}u, sum${i}_${j}${order});
+  finish_apart(job.at, first_row + ${row}u, first_col + ${j * ACROSS * 4}u, ${B_GAP}u, sum${i}_${j}${order});
 #end
 #end
 }
