@@ -84,7 +84,10 @@ def test_rows_that_lie_side_by_side(device, rng, op):
 
 @pytest.mark.parametrize(
     ("op", "n", "axis"),
-    [("softmax", 13, 0), ("layer_norm", 128, 1), ("softmax", 129, 1), ("rms_norm", 500, 0), ("softmax", 1300, 0)],
+    [
+        *(("softmax", 13, 0), ("layer_norm", 128, 1), ("softmax", 129, 1), ("rms_norm", 500, 0), ("softmax", 1300, 0)),
+        *(("rms_norm", 3, 1), ("layer_norm", 7, 1), ("softmax", 13, 1), ("layer_norm", 39, 1)),
+    ],
 )
 def test_rows_that_a_shader_holds_in_registers(shader_gpu, rng, op, n, axis):
     x, vectors = normal(rng, 35, n), vectors_for(op, rng, n)

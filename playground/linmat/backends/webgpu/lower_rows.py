@@ -22,7 +22,9 @@ from .target import Target
 _THREADS = 256
 # The threads that share a row, and the runs of four that each holds, from short rows to long.
 _TEAMS = ((1, 4), (4, 2), (8, 4), (16, 4), (32, 4), (32, 8), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16))
-# The same for rows that are not held: the longest row for each number of threads.
+# Short contiguous rows take more threads, so that neighbours read and write whole sectors of the cache between them.
+_SHORT_TEAMS = ((1, 1), (2, 1), (4, 1), (8, 1), (8, 2))
+# For rows that are not held: the longest row for each number of threads.
 _LANES = ((32, 1), (2048, 32))
 # Such a row is read this many runs at a time.
 _CHUNK_RUNS = 4
@@ -102,7 +104,8 @@ def _team(x: View, target: Target) -> tuple[int, int, int]:
     cols = x.shape[-1]
     side_by_side = x.shape[-2] > 1 and 0 < abs(x.strides[-2]) < abs(x.strides[-1])
     most = _MOST_LANES_APART if side_by_side else _THREADS
-    holding = (team for team in _TEAMS if team[0] <= most and team[1] <= target.tuning.row_runs)
+    teams = _TEAMS if side_by_side else _SHORT_TEAMS + _TEAMS
+    holding = (team for team in teams if team[0] <= most and team[1] <= target.tuning.row_runs)
     lanes, held = next((team for team in holding if cols <= 4 * math.prod(team)), (0, 0))
     lanes = lanes or next((count for longest, count in _LANES if cols <= longest), most)
     return lanes, held, _THREADS // lanes if side_by_side else 1
