@@ -80,7 +80,7 @@ def product(m, k, n, layer_dtype, targets, threads):
 
 
 def workloads(threads):
-    for rows, n in [(65536, 128), (32768, 256), (4096, 256), (2048, 4096), (256, 32768)]:
+    for rows, n in [(65536, 128), (32768, 256), (2048, 4096), (256, 32768)]:
         yield f"`fwht` {rows}×{n}, `out=`", partial(fwht, rows, n, False, 1.4)
         yield f"`fwht` {rows}×{n}, in place", partial(fwht, rows, n, True, 1.0)
     for in_place, how in [(False, "`out=`"), (True, "in place")]:

@@ -14,6 +14,8 @@ from linmat.bench.drawing import Case, Stored
 
 from .timing import print_table
 
+ELEMENTS = 1 << 26
+
 
 def product(dtype, m, k, n):
     return Case("products", "linear", dtype, (Stored.of(m, k), Stored.of(n, k)), {})
@@ -21,7 +23,16 @@ def product(dtype, m, k, n):
 
 def rows(operation, n):
     vectors, options = ([], {}) if operation == "softmax" else ([Stored.of(n)], {"eps": 1e-6})
-    return Case("row operations", operation, "float32", (Stored.of((1 << 26) // n, n), *vectors), options)
+    return Case("row operations", operation, "float32", (Stored.of(ELEMENTS // n, n), *vectors), options)
+
+
+def transforms(dtype):
+    for n in (128, 4096, 576, 1408, 11008, 13824, 18944, 1 << 15, 1 << 16, 98304, 1 << 20, 1 << 24):
+        yield Case("transforms", "fwht", dtype, (Stored.of(ELEMENTS // n, n),), {})
+    for n in (768, 4096):
+        yield Case("transforms", "fwht", dtype, (Stored.of(1, n, ELEMENTS // n // 32 * 32),), {"axis": 1})
+    for n in (4096, 1 << 20):
+        yield Case("transforms", "fwht", dtype, (Stored.of(ELEMENTS // n, n),), {"order": "sequency"})
 
 
 CASES = [
@@ -33,6 +44,8 @@ CASES = [
     *(rows(operation, n) for operation in ("softmax", "rms_norm") for n in (128, 4096)),
     rows("softmax", 50257),
     *(Case("copies", "copy", dtype, (Stored((8192, 8192), (1, 0)),), {}) for dtype in ("float32", "float16")),
+    *transforms("float32"),
+    *transforms("float16"),
 ]
 
 
@@ -47,12 +60,13 @@ def report(sweep):
             shot.case.label,
             shot.case.dtype,
             f"{shot.seconds * 1e6:.1f}",
+            f"{1e-9 * sum(shot.case.sizes) / shot.seconds:.0f}",
             f"{shot.vs_floor:.2f}",
             f"{shot.vs_pytorch or 0:.2f}",
         ]
         for shot in sweep.shots
     ]
-    print_table([sweep.device["description"], "dtype", "µs", "× floor", "× PyTorch"], cells)
+    print_table([sweep.device["description"], "dtype", "µs", "GB/s", "× floor", "× PyTorch"], cells)
 
 
 if __name__ == "__main__":
