@@ -112,7 +112,10 @@
     // With `answer`, the caller waits for the promise and handles the error. Without, an error ends the device.
     run(work, answer = false, prefix = "", details) {
       if (answer) return this.attempt(work, prefix, details);
-      const verdict = this.attempt(work, prefix, details).then((message) => {
+      const verdict = this.attempt(work, prefix, details).then(async (message) => {
+        // An earlier error, which may have caused this one, can still be waiting for its details.
+        const pending = message ? [...this.verdicts] : [];
+        for (const earlier of pending.slice(0, pending.indexOf(verdict))) await earlier;
         this.verdicts.delete(verdict);
         if (message) this.fail(message);
       });
