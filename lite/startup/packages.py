@@ -60,7 +60,10 @@ async def _pip_commands(lines: list[str]) -> list[str]:
 async def _as_python(arguments: str) -> str:
     import piplite.cli  # argparse is slow to import.
 
-    words = [word for word in shlex.split(re.sub(r"\s#.*", "", arguments)) if word not in _NEEDLESS_OPTIONS]
+    try:
+        words = [word for word in shlex.split(re.sub(r"\s#.*", "", arguments)) if word not in _NEEDLESS_OPTIONS]
+    except ValueError:  # A quotation mark is missing.
+        words = []
     if words in (["list"], ["freeze"]):
         return "print(__import__('micropip').list())"
     refusal = "In a browser, pip can only `list`, and `install` packages by name, by address or with -r FILE."

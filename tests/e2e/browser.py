@@ -94,6 +94,9 @@ class Lab:
         self.page.get_by_role("menuitem", name="Run", exact=True).click()
         self.page.get_by_role("menuitem", name=re.compile("^Run All Cells")).click()
 
+    def press_stop(self):
+        self.page.locator('.jp-NotebookPanel-toolbar [data-jp-item-name="interrupt"]').click()
+
     def results(self, timeout=HANG):
         """Wait for the notebook's cells, and return what each code cell shows, by the cell's id."""
         self.wait_until(LAST_CELL_DONE, timeout)

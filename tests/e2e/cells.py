@@ -1,4 +1,4 @@
-"""Type into a notebook of the visitor's own, and press its buttons."""
+"""Type into a notebook of the visitor's own, and run it."""
 
 from . import browser
 from .outputs import as_text
@@ -26,7 +26,7 @@ def start(lab, *sources, until="started"):
     """Run these cells, and return when one has printed `until`."""
     write(lab, *sources)
     lab.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells'); }")
-    lab.page.locator(".jp-OutputArea-output", has_text=until).wait_for()
+    lab.wait_until(f"{_CELLS}.some((cell) => cell.outputs.toJSON().some(({{ text }}) => text?.includes({until!r})))")
 
 
 def shown(lab):
@@ -35,13 +35,9 @@ def shown(lab):
     return list(map(as_text, lab.page.evaluate(f"{_CELLS}.map((cell) => cell.outputs.toJSON())")))
 
 
-def press_stop(lab):
-    lab.page.locator('.jp-NotebookPanel-toolbar [data-jp-item-name="interrupt"]').click()
-
-
 def check_that_stop_interrupts(lab, code):
     start(lab, f"import asyncio, time\nkept = 7\nprint('started', flush=True)\n{code}\nkept = 8", "kept = 9")
-    press_stop(lab)
+    lab.press_stop()
     stopped, waiting = shown(lab)
     assert stopped.strip().splitlines()[-1].startswith("KeyboardInterrupt"), stopped
     assert waiting.strip() == ""

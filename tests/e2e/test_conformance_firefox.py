@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from . import webdriver
+from . import cells, webdriver
 
 TUNING = json.dumps({"format": 1, "winners": {"one_row": "matvec_32x8x1"}})
 
@@ -36,6 +36,12 @@ def test_first_notebook_runs_on_webgpu(lab):
     lab.run_all_cells()
     assert "software WebGPU adapter" in lab.results()["device"]
     assert lab.value("y.device.kind, y.tolist()") == ["webgpu", [[0, 4, 3, 0], [0, 13, 9, 5]]]
+
+
+@pytest.mark.parametrize("code", ["time.sleep(999)", "while True: (y + 1).numpy()"], ids=["sleeps", "reads"])
+def test_stop_interrupts_a_cell_that_waits(lab, code):
+    lab.run("import linmat as lm; y = lm.ones(4, device='webgpu')")
+    cells.check_that_stop_interrupts(lab, code)
 
 
 def test_suite_passes_on_webgpu(lab):

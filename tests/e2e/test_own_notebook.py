@@ -100,6 +100,7 @@ def test_import_brings_what_the_package_needs_and_keeps_our_numpy(visit, lab):
     assert lab.value("pd.numpy.arange(3).sum()") == 3
     assert "matplotlib has now been downloaded. Run the cell again." in failure(lab, "pd.plot()")
     assert lab.value("pd.plot()") == "matplotlib"
+    assert "matplotlib_inline" in lab.value("__import__('os').environ['MPLBACKEND']")
 
 
 def test_pip_installs_from_pypi_and_the_distribution(lab):
@@ -117,6 +118,8 @@ def test_pip_installs_from_pypi_and_the_distribution(lab):
         ("%pip install desktop", "PyPI has no build of 'desktop' for browsers"),
         ("%pip install misspelt", "PyPI gave nothing for misspelt"),
         ("%pip uninstall numpy", "pip can only `list`, and `install`"),
+        ("%pip install 'loner", "pip can only `list`, and `install`"),
+        ("!ls", "A browser has no shell"),
         ("import tkinter", "Python has no tkinter in a browser"),
     ],
 )
@@ -131,10 +134,18 @@ def test_text_that_looks_like_code_fetches_nothing(visit, lab):
     assert (lab.value("words"), visit.indexes.asked) == (text, [])
 
 
+def test_text_cell_without_text_fails_so_that_the_old_text_is_not_used(lab):
+    lab.run("import linmat_tour")
+    assert "Write your text below it" in failure(lab, "%%text words Is this it?\nOr this?")
+    cells.start(lab, "print('started')", "%%text words\n", "print(words)")
+    _, refused, dropped = cells.shown(lab)
+    assert ("the cell body is empty" in refused, dropped) == (True, "")
+
+
 def test_stop_ends_a_download_that_hangs_and_the_next_one_works(visit, lab):
     visit.indexes.state = "silent"
     cells.start(lab, "import mpmath", until="Downloading mpmath")
-    cells.press_stop(lab)
+    lab.press_stop()
     assert "KeyboardInterrupt" in cells.shown(lab)[0]
     visit.indexes.state = "online"
     assert lab.run("import mpmath; print(mpmath.NAME)").endswith("\nmpmath\n")
@@ -154,7 +165,7 @@ def test_stop_interrupts_a_cell_that_waits(lab, code):
 
 
 def test_stop_with_nothing_running_harms_no_later_cell(lab):
-    cells.press_stop(lab)
+    lab.press_stop()
     assert lab.run("import time; time.sleep(0.1); print('whole')") == "whole\n"
 
 
@@ -174,10 +185,24 @@ def test_upload_is_stored_once_and_whole(lab):
     assert lab.page.evaluate("stored") == len(base64.b64encode(data))
 
 
+def test_imports_do_not_read_the_visitors_files(lab):
+    lab.page.evaluate("""() => {
+        const { openCursor } = IDBObjectStore.prototype;
+        window.listings = 0;
+        IDBObjectStore.prototype.openCursor = function (...args) {
+            listings += this.name === "files";
+            return openCursor.apply(this, args);
+        };
+    }""")
+    lab.run("import importlib.util\nfor n in range(100): importlib.util.find_spec(f'absent{n}')")
+    # The file list takes one now and then.
+    assert lab.page.evaluate("listings") < 50
+
+
 def test_stop_offers_a_restart_for_a_cell_that_computes(lab):
     written = ["kept = 7\nprint('started', flush=True)\nwhile True: pass", "print('kept' in globals())"]
     cells.start(lab, *written)
-    cells.press_stop(lab)
+    lab.press_stop()
     notice = lab.page.locator(".Toastify__toast", has_text="cannot be interrupted")
     with lab.page.expect_worker():
         notice.get_by_role("button", name="Restart").click()

@@ -1,6 +1,6 @@
 """The site in Safari's engine. WebKitGTK has neither WebGPU nor JSPI."""
 
-from . import webdriver
+from . import cells, webdriver
 
 
 def test_first_notebook_and_the_quick_check_run_on_the_cpu(built_site):
@@ -11,4 +11,5 @@ def test_first_notebook_and_the_quick_check_run_on_the_cpu(built_site):
         report = lab.run("from linmat_tour import checks; print(checks.bug_report(await checks.quick_check(device)))")
         assert "Quick check on cpu: 6 of 6 passed" in report
         assert "JSPI: False" in report
+        cells.check_that_stop_interrupts(lab, "await asyncio.sleep(999)")
         assert lab.outside_requests == []

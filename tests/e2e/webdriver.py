@@ -48,6 +48,9 @@ class Lab(browser.Lab):
     def run_all_cells(self):
         self.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
 
+    def press_stop(self):
+        self.page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+
 
 @contextlib.contextmanager
 def firefox(proxy):

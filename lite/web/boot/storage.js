@@ -18,6 +18,17 @@ function saveUploadsOnce(contents) {
   });
 }
 
+// Python asks for the top folder's date at every import. JupyterLite would read all the files to answer, which takes a
+// second once a model is among them, and its answer never changes.
+function describeTopFolderOnce(contents) {
+  let folder;
+  wrap(contents, "get", async (get, path, options) => {
+    if (options || !["", "/"].includes(path)) return get(path, options);
+    folder ??= { ...(await get(path)), content: null };
+    return folder;
+  });
+}
+
 // Firefox puts this question to the visitor, so it waits until they have done something that is worth keeping.
 function askToPersist(contents) {
   contents.fileChanged.connect(function ask() {
@@ -42,6 +53,7 @@ async function tellHowToKeepWork({ target }) {
 
 application.then(({ serviceManager: { contents } }) => {
   saveUploadsOnce(contents);
+  describeTopFolderOnce(contents);
   askToPersist(contents);
 });
 addEventListener("beforeinput", tellHowToKeepWork, true);
