@@ -104,6 +104,10 @@ PAST_A_LIMIT = {
     "damping": lambda: lm.quantize(X, calibration=X, damping=1e300),
     "group": lambda: lm.quantize(X, group_size=2**70),
     "save": lambda: lm.save_safetensors(None, {}),
+    "NUL in a path to save": lambda: lm.save_safetensors("a\0b", {}),
+    "NUL in a path to load": lambda: lm.load_safetensors(b"a\0b"),
+    "NUL in a GGUF path": lambda: lm.load_gguf(Path("a\0b")),
+    "NUL in a layer path": lambda: lm.load("a\0b"),
 }
 
 

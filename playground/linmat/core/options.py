@@ -93,9 +93,12 @@ def names(function: str, value: Any) -> list[str] | None:
 
 def path(function: str, value: Any) -> Path:
     try:
-        return Path(os.fsdecode(value))
+        name = os.fsdecode(value)
     except TypeError:
         raise ArgumentError(f"{function}: path is a {type(value).__name__} but must be a file's name.") from None
+    if "\0" in name:
+        raise ArgumentError(f"{function}: path {name!r:.200} has a NUL character, which no file's name can have.")
+    return Path(name)
 
 
 def integers(function: str, value: Any) -> tuple[int, ...]:
