@@ -13,6 +13,7 @@ NAMES = ["constructor", "__proto__", r"C:\Users\me", '<b>bold</b> & "datum.x"', 
 CHARTS = {
     "bars": "tour.bars(names[4], dict(zip(names, range(-1, 9))), unit='score', note='A note')",
     "groups": "tour.bars('Groups', {'a': {'constructor': 1, names[2]: 2}}, unit='score')",
+    "titles": "tour.bars('constructor', {'a': 0.004}, unit='score', note='__proto__')",
     "grid": "tour.grid('Grid', np.eye(len(names)), names)",
     "lines": "tour.lines('Lines', {'constructor': [1, 2], names[2]: [2, 1]}, x='x')",
     "points": "tour.points('Points', {'constructor': (1, 2), 'original': (269, 0)}, x='x', y='y')",
@@ -68,6 +69,13 @@ def test_chart_fits_and_shows_any_name_whole(lab, kind):
     outside, scale = chart.evaluate(MEASURE, timeout=60_000)
     assert outside <= 1
     assert scale > 0.9
-    expected = {"bars": NAMES, "grid": NAMES, "points": NAMES[:1], "roofline": []}.get(kind, NAMES[:3:2])
+    named = {"bars": NAMES, "titles": NAMES[:2], "grid": NAMES, "points": NAMES[:1], "roofline": []}
+    expected = named.get(kind, NAMES[:3:2])
     text = notebooks.unspaced(chart.text_content())
     assert [name for name in expected if notebooks.unspaced(name) not in text] == []
+
+
+def test_small_bar_keeps_its_digits(lab):
+    lab.wait_for_kernel()
+    lab.run("import linmat_tour as tour; chart = tour.bars('Rates', {'a': 0.0042, 'b': 0.5, 'c': 0}, unit='GFLOP/s')")
+    assert lab.value("[row['label'] for row in chart.spec['data']['values']]") == ["0.0042", "0.50", "0.00"]

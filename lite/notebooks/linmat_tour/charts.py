@@ -1,7 +1,7 @@
 """Lines, bars and grids, as Vega-Lite. The specs hold no None, which the browser's kernel would drop.
 
 A name is drawn as the text of a mark, since an axis would cut a long one. As a key of one of Vega's scales it gets a
-prefix, or "constructor" would break the chart.
+prefix, and as a title a space, or "constructor" would break the chart.
 """
 
 import re
@@ -27,9 +27,9 @@ _LINE, _BAR, _CELL, _GAP = 15, 16, 22, 8
 
 
 def _chart(title: str, note: str, rows: list[dict[str, Any]], width: int, legend: bool = False, **spec: Any) -> Chart:
-    heading = {"text": _wrapped(title, _TITLE_LETTERS), "anchor": "start", "frame": "bounds"}
+    heading = {"text": _title(title, _TITLE_LETTERS), "anchor": "start", "frame": "bounds"}
     if note:
-        heading |= {"subtitle": _wrapped(note, _NAME_LETTERS), "subtitleColor": rgba(ORANGE, 1)}
+        heading |= {"subtitle": _title(note, _NAME_LETTERS), "subtitleColor": rgba(ORANGE, 1)}
     return Chart(
         {
             "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
@@ -48,6 +48,10 @@ def _chart(title: str, note: str, rows: list[dict[str, Any]], width: int, legend
             **spec,
         }
     )
+
+
+def _title(text: str, letters: int) -> list[str]:
+    return [f"{line} " for line in _wrapped(text, letters)]
 
 
 def _wrapped(text: str, letters: int) -> list[str]:
@@ -184,6 +188,8 @@ def bars(
 
 
 def _number(value: float) -> str:
+    if 0 < abs(value) < 0.01:
+        return f"{value:.2g}"
     return figure(value) if value >= 1 else f"{value:.2f}"
 
 
