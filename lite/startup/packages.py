@@ -26,6 +26,7 @@ _PROVIDERS = {module: name for name, entry in _LOCKED.items() for module in entr
 _RETRY = "Check that you are online and that nothing blocks that address, and run the cell again."
 _CELL_OF_OTHER_TEXT = re.compile(r"\s*%%(?!time|capture|prun)")
 _PIP = re.compile(r"(\s*)(?:%|!|!(?:python3?|\{sys\.executable\}) -m )?pip3?( +[a-z-].*)")
+_LONG_STRING = re.compile(r"(?s)('{3}|\"{3}).*?\1")
 _NEEDLESS_OPTIONS = ("-U", "--upgrade", "--user", "--no-cache-dir", "-qq", "-qU", "-Uq")
 
 _install = piplite.install
@@ -54,7 +55,13 @@ async def _pip_commands(lines: list[str]) -> list[str]:
     cell = "".join(lines)
     if "pip" not in cell or _CELL_OF_OTHER_TEXT.match(cell) or _is_python(cell):
         return lines
-    return [f"{call[1]}{await _as_python(call[2])}\n" if (call := _PIP.match(line)) else line for line in lines]
+    outside_strings = _LONG_STRING.sub(lambda text: re.sub(".", "_", text[0]), cell)
+    result, start = [], 0
+    for line in lines:
+        call = _PIP.match(outside_strings, start, start + len(line))
+        result.append(f"{call[1]}{await _as_python(call[2])}\n" if call else line)
+        start += len(line)
+    return result
 
 
 async def _as_python(arguments: str) -> str:

@@ -142,6 +142,11 @@ def test_text_cell_without_text_fails_so_that_the_old_text_is_not_used(lab):
     assert ("the cell body is empty" in refused, dropped) == (True, "")
 
 
+def test_pip_inside_a_string_stays_text(lab):
+    assert "Installed loner" in lab.run("steps = '''\npip install greeter\n'''\n%pip install loner")
+    assert lab.value("steps") == "\npip install greeter\n"
+
+
 def test_stop_ends_a_download_that_hangs_and_the_next_one_works(visit, lab):
     visit.indexes.state = "silent"
     cells.start(lab, "import mpmath", until="Downloading mpmath")
