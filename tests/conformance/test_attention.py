@@ -78,8 +78,7 @@ def test_subgroup_matrices(shader_gpu, rng, monkeypatch, queries, keys, width, v
         options["mask"] = (rng.random((queries, keys)) < 0.7) & (np.arange(queries) != 5)[:, None]
     arrays = [lm.asarray(x, "float16", shader_gpu) for x in (q, k, v)]
     arrays[2][:, keys - 3 :] = np.nan
-    forced = retargeted(shader_gpu, Matrices(32, 32, 32, 16, 16), table=tuning.FAMILIES["nvidia"]._replace(busy=1))
-    with matrices_on(shader_gpu), forced, lm.profile() as profile:
+    with matrices_on(shader_gpu), retargeted(shader_gpu, Matrices(32, 32, 32, 16, 16)), lm.profile() as profile:
         result = lm.attention(*arrays, **options)
     assert profile.calls[-1].kernel == "attention_matrices" + "+attention_join" * (keys > 128)
     assert_attention(result, q, k, v, "float16", **options)

@@ -160,6 +160,11 @@ def attention(heads, queries, keys, split, device, rng):
     assert_attention(result, q, k, v, causal=True, length=keys - 3)
 
 
+def attention_in_halves(device, rng):
+    q, k, v = (normal(rng, *shape, 16, dtype="float16") for shape in [(16, 270), (8, 33), (8, 33)])
+    assert_attention(lm.attention(*(lm.asarray(x, "float16", device) for x in (q, k, v))), q, k, v, "float16")
+
+
 def rope(device, rng):
     qkv, cache = normal(rng, 4, 523, 64), lm.zeros((2, 1, 523, 64), "float32", device)
     positions = rng.permutation(523)
@@ -172,6 +177,7 @@ def rope(device, rng):
 CASES = {
     "attention_stream": (partial(attention, 2, 1, 2100, 512), {}),
     "attention_tiled": (partial(attention, 3, 25, 700, 1024), {}),
+    "attention_matrices": (attention_in_halves, {"forced": Matrices(32, 32, 32, 16, 16)}),
     "attention_join": (partial(attention, 14, 1, 1100, 16), {}),
     "rope": (rope, {}),
     "gemm_tiled": (partial(linear, 300, 40, 204, "float32"), {"forced": TILE}),

@@ -85,7 +85,8 @@ def _choose(spec: Attention, target: Target) -> Tile:
         packs = target.tuning.packed_queries and spec.q.dtype.itemsize == 2 and spec.q.has_runs(-1, 4)
         large = [tile for tile in (_WIDE_TILES if max(widths) > 64 else _NARROW_TILES) if packs or not tile.packed]
         large = [*_MATRIX_TILES, *large] if _suits_matrices(spec, target) else large
-        filled = [tile for tile in large if rows >= tile.rows and heads >= 64 * target.tuning.busy]
+        fills = isinstance(target.forced, Matrices) or heads >= 64 * target.tuning.busy
+        filled = [tile for tile in large if rows >= tile.rows and fills]
         for tile in (*filled, _SMALL_TILE):
             if tile.workgroup_bytes(*widths) <= target.limits.workgroup_bytes:
                 return tile
