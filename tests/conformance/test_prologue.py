@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import linmat as lm
+from linmat.backends.webgpu import lower_layer
 
 from .checks import ACTIVATIONS, assert_within, guarded, integers, normal, placed, product
 from .formats import COVERING, Format, random_layer, turned
+from .targets import retargeted
 
 TABLE = Format(4, "levels", 64)
 LENGTHS = (7, 101, 2090, 33, 1, 257, 1059, 48, 300, 95)
@@ -45,23 +47,28 @@ def check(device, rng, format, shape, block, given, *, dtype="float32", lead=4, 
 
 @pytest.mark.parametrize("given", [["norm"], ["gate"], ["gate", "norm"]], ids="+".join)
 @pytest.mark.parametrize("rows", [1, 3])
-def test_they_join_the_layers_kernels(device, rng, given, rows):
+def test_they_join_the_layers_kernels(shader_device, rng, given, rows):
+    device = shader_device
     kernels = check(device, rng, TABLE, (rows, 576, 61), 64, given)
     if device.kind == "cuda" and device.backend.target.capability >= 80:
         assert kernels == "layer_row" if rows == 1 else kernels.split("+")[:-1] == ["quantized_input"]
     elif device.kind not in ("cpu", "cuda"):
         # Beside a bias, a residual and gains, both at once are a binding too many for one dispatch.
-        assert kernels == ("layer_row" if rows == len(given) == 1 else "layer_input+gemm_quantized")
+        assert kernels == "layer_input+" * (rows * len(given) > 1) + ("layer_row" if rows == 1 else "gemm_quantized")
 
 
-@pytest.mark.parametrize(("format", "k"), list(zip(COVERING, itertools.cycle(LENGTHS))), ids=str)
-def test_one_row_in_every_format(shader_device, rng, format, k):
-    check(shader_device, rng, format, (1, k, 35), None if k % 2 else 0, ["norm"], lead=1)
+def sampled(device, cases):
+    """A software adapter takes a second to compile each variant."""
+    return list(cases)[:: 3 if device.is_software else 1]
 
 
-@pytest.mark.parametrize(
-    ("rows", "k", "block", "given"),
-    [
+def test_one_row_in_every_format(shader_device, rng):
+    for format, k in sampled(shader_device, zip(COVERING, itertools.cycle(LENGTHS))):
+        check(shader_device, rng, format, (1, k, 35), None if k % 2 else 0, ["norm"], lead=1)
+
+
+def test_any_rotation_and_length(shader_device, rng):
+    cases = [
         (1, 36, 4, []),
         (1, 1152, 128, []),
         (1, 40, 8, ["gate"]),
@@ -74,11 +81,25 @@ def test_one_row_in_every_format(shader_device, rng, format, k):
         (1, 4096, 64, ["norm"]),
         (1, 12_001, None, ["gate", "norm"]),
         (2, 40_000, None, ["norm"]),
+        (3, 70_016, None, ["gate"]),
+    ]
+    for rows, k, block, given in sampled(shader_device, cases):
+        check(shader_device, rng, TABLE, (rows, k, 9), block, given)
+
+
+@pytest.mark.parametrize(
+    ("format", "k", "n", "block", "given"),
+    [
+        (TABLE, 576, 1300, 64, ["norm"]),
+        (TABLE, 8256, 16, 64, ["gate"]),
+        (Format(5, "zeros", 16), 45, 19_030, None, ["norm"]),
     ],
     ids=str,
 )
-def test_any_rotation_and_length(shader_device, rng, rows, k, block, given):
-    check(shader_device, rng, TABLE, (rows, k, 9), block, given)
+def test_weights_stream_past_one_row(shader_gpu, rng, monkeypatch, format, k, n, block, given):
+    monkeypatch.setattr(lower_layer, "_MOST_FUSED", 800_000)
+    with retargeted(shader_gpu, table=shader_gpu.backend.target.tuning._replace(busy=8)):
+        assert check(shader_gpu, rng, format, (1, k, n), block, given).endswith("layer_row")
 
 
 @pytest.mark.parametrize(("rows", "dtype", "name"), [(1, "float16", "gelu_tanh"), (3, "bfloat16", "relu")])

@@ -19,9 +19,12 @@ from .kernel import Kernel
 from .target import Target
 
 _THREADS = 256
-_MOST_LANES = 64
+# A thread has registers for this many units of input.
+_MOST_UNROLL = 3
+# So that a workgroup's time stays short.
+_MOST_TURNS = 64
 # Each workgroup of the one dispatch prepares the whole row. In a larger layer, that costs more than a second dispatch.
-_MOST_WEIGHTS = 3 << 24
+_MOST_FUSED = 3 << 24
 # Each workgroup of layer_input.wgsl prepares this many values, and for a norm reads all of the row.
 _STRETCH = 4 * _THREADS
 # With more rows than this, the kernels of `fwht` rotate them faster.
@@ -50,7 +53,8 @@ def steps(spec: QuantizedLayer, target: Target, scratch: Scratch) -> Iterator[Ke
     elif _suits_input(spec, target):
         with scratch.borrow(float32, product.x.shape) as prepared:
             yield _input(spec, prepared)
-            yield prologue.rest(spec, prepared)
+            rest = prologue.rest(spec, prepared)
+            yield _in_one(rest, target) or rest
     else:
         yield from prologue.apart(spec, scratch) if spec.prologue else quantized.unfused(spec, scratch)
 
@@ -107,30 +111,35 @@ def _in_one(spec: QuantizedLayer, target: Target) -> Kernel | None:
     product, (m, n) = spec.product, spec.product.out.shape
     if m != 1 or spec.largest is not None or target.forced is not None:
         return None
-    k = int(product.x.shape[1])
+    n, k, prepares = int(n), int(product.x.shape[1]), not _is_plain(spec)
     units = ceil_div(k, UNIT)
+    unroll = ceil_div(units, _THREADS)
     results = {"out": product.out, "c": product.bias, "residual": product.residual}
     views = {name: view for name, view in results.items() if view} | decoder.views(product) | _inputs(spec)
     if not (
-        n * k <= _MOST_WEIGHTS
+        (n * k <= _MOST_FUSED or not prepares)
+        and unroll <= _MOST_UNROLL
+        and 16 * (9 * units * prepares + 2 * _THREADS) + _TABLE_BYTES <= target.limits.workgroup_bytes
         and _rotates_within(spec.block, k)
-        and 16 * (9 * units + _THREADS) + _TABLE_BYTES <= min(target.limits.workgroup_bytes, 32 << 10)
         and len(views) <= _MOST_BINDINGS
         and all(splitting.fits(view, target) for view in views.values())
     ):
         return None
-    unroll = ceil_div(units, _MOST_LANES)
     lanes = ceil_div(units, unroll)
+    all_turns = ceil_div(n, 4 * (_THREADS // lanes))
+    # Fewer workgroups repeat less of the preparing.
+    turns = min(ceil_div(all_turns, ceil_div(target.tuning.busy, 2 if prepares else 1)), _MOST_TURNS)
     constants = {
         **_constants(spec, product.activation, 8 * units),
         **decoder.constants(product.format),
-        **{"LANES": lanes, "UNROLL": unroll, "PIECES": UNIT // piece_of(product.group)},
+        **{"LANES": lanes, "UNROLL": unroll, "PIECES": UNIT // piece_of(product.group), "PREPARE": prepares},
     }
-    params = {"m": 1, "n": n, "alpha": 1.0, "beta": 1.0, **_params(spec), **decoder.params(product.format)}
+    params = {"m": 1, "n": n, "turns": turns, "alpha": 1.0, "beta": 1.0, **_params(spec)}
+    params |= decoder.params(product.format)
     # These are read a word at a time, and so is a unit of fewer than four words.
     singly = {"scales", "high_codes", *["codes"] * (product.format.low_bits < 4)}
     vectors = [name for name, view in views.items() if name not in singly and view.has_runs(-1, 4)]
-    groups = ceil_div(n, 4 * (_THREADS // lanes))
+    groups = ceil_div(all_turns, turns)
     return Kernel("layer_row", "layer_row.wgsl", constants, views, ["row", "col"], vectors, params, groups, 2 * n * k)
 
 
