@@ -5,12 +5,11 @@ from . import browser, notebooks
 NOTEBOOK = "07-check-this-device.ipynb"
 TARGETS = ["cpu", "webgpu", "webgpu-default-limits"]
 
-# Nearly all the time goes to compiling shaders, which Chromium does not share between devices. On the software adapter
-# these files would compile nearly the same ones for both WebGPU targets, so they take only the stricter.
-FILES = """any_width arranging arrays embedding exact_transforms fuse gguf_devices hadamard indices moving operators
-programs quantize rope rows scalars scans_and_top_k take"""
-SAME_SHADERS = " or ".join(f"test_{name}.py" for name in FILES.split())
-SELECTION = f"not (({SAME_SHADERS}) and [webgpu and not default-limits)"
+# Nearly all the time goes to compiling shaders, which Chromium does not share between devices. So most files take only
+# the stricter WebGPU target here, and the other in Firefox. These depend on what the adapter offers, or have only that.
+FILES = "custom_shaders limits products properties quantized recovery runtime sequences tuning"
+ON_BOTH = " or ".join(f"test_{name}.py" for name in FILES.split())
+SELECTION = f"{ON_BOTH} or default-limits or not [webgpu"
 
 
 def test_suite_passes_on_every_target(chromium):
