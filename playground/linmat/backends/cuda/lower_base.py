@@ -81,6 +81,8 @@ def _by_additions(spec: Hadamard, target: Target) -> Kernel:
     variant = target.forced if isinstance(target.forced, Mixed) else variant
     defines, views, scalars = dense_operands(spec)
     rows = 1 if column_bits else max(2 * variant.threads >> run_bits, 1)
+    while 4 * rows * n > target.shared_bytes and rows > 1:
+        rows, variant = rows // 2, variant._replace(threads=variant.threads // 2)
     blocks = ceil_div(spec.out.size, rows * n)
     if column_bits:
         views[:2] = spec.out.insert_axis(0), spec.x.insert_axis(0)
