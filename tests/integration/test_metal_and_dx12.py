@@ -22,12 +22,13 @@ from ..conformance.test_large_work import EVERY_CASE, in_place, linear, shader_o
 NAGA = "naga-wasm@30.1.0"
 FEATURES = (frozenset(), frozenset({F16, INTEGER_DOT, SUBGROUPS}))
 METAL_WORKGROUP_BYTES = 32 << 10
+ONLY_IN_CHROMIUM = {"gemm_matrices.wgsl", "attention_matrices.wgsl"}
 
 
 def all_work():
     """Each shader's case under each family's table, and then every variant forced. Subgroup matrices are Chromium's."""
     for (case, (work, forcing)), table in itertools.product(EVERY_CASE.items(), tuning.FAMILIES.values()):
-        if shader_of(case) != "gemm_matrices.wgsl":
+        if shader_of(case) not in ONLY_IN_CHROMIUM:
             yield work, {"table": table} | forcing
     for variant in tuning.all_variants():
         if isinstance(variant, Radix):
@@ -52,6 +53,7 @@ def planned_kernels(device):
             retargeted(device, **forcing, workgroup_bytes=METAL_WORKGROUP_BYTES),
             # The work checks its result, which nothing has computed.
             contextlib.suppress(AssertionError),
+            np.errstate(all="ignore"),
         ):
             work(device, np.random.default_rng(0))
     return kernels
@@ -61,7 +63,7 @@ def planned_kernels(device):
 def translated(tmp_path_factory):
     """A folder with each variant as WGSL, MSL and HLSL."""
     kernels = planned_kernels(open_target("webgpu"))
-    assert {kernel.shader for kernel in kernels.values()} == set(map(shader_of, EVERY_CASE)) - {"gemm_matrices.wgsl"}
+    assert {kernel.shader for kernel in kernels.values()} == set(map(shader_of, EVERY_CASE)) - ONLY_IN_CHROMIUM
     folder = tmp_path_factory.mktemp("shaders")
     for number, (source, kernel) in enumerate(kernels.items()):
         (folder / f"{number}-{kernel.name}.wgsl").write_text(source, "utf-8")
