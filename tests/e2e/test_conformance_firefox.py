@@ -1,12 +1,18 @@
 """The site in Firefox, whose WebGPU is wgpu's and whose adapters have no names."""
 
 import json
+import os
 
 import pytest
 
 from . import cells, webdriver
 
 TUNING = json.dumps({"format": 1, "winners": {"one_row": "matvec_32x8x1"}})
+
+# These files force hundreds of shader variants, and take most of the time. The native run compiles the same ones with
+# the same compiler, for the same adapter.
+SWEEPS = ("any_width", "attention", "block_formats", "large_work", "prologue", "rows", "shader_variants")
+OPTIONS = [] if os.environ.get("LINMAT_FIREFOX_SWEEPS") else [f"--ignore-glob=*/test_{name}.py" for name in SWEEPS]
 
 ONE_ROW = """
 import linmat as lm
@@ -46,6 +52,7 @@ def test_stop_interrupts_a_cell_that_waits(lab, code):
 
 def test_suite_passes_on_webgpu(lab):
     lab.run("import os; os.environ['LINMAT_REQUIRE_DEVICES'] = 'webgpu'")
-    lab.run("from linmat_notebooks import suite; report = suite.run(targets=['webgpu'])", webdriver.LONGEST_CELL)
+    lab.run("from linmat_notebooks import suite")
+    lab.run(f"report = suite.run(*{OPTIONS}, targets=['webgpu'])", webdriver.LONGEST_CELL)
     assert lab.value("report.exit_code") == 0, lab.run("report")
     assert lab.value("report.counts['webgpu']['passed']") > 0
