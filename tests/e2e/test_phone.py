@@ -79,3 +79,11 @@ def test_small_bar_keeps_its_digits(lab):
     lab.wait_for_kernel()
     lab.run("import linmat_tour as tour; chart = tour.bars('Rates', {'a': 0.0042, 'b': 0.5, 'c': 0}, unit='GFLOP/s')")
     assert lab.value("[row['label'] for row in chart.spec['data']['values']]") == ["0.0042", "0.50", "0.00"]
+
+
+def test_value_that_is_not_finite_has_a_label_and_no_bar(lab):
+    lab.wait_for_kernel()
+    lab.run("import linmat_tour as tour; values = {word: float(word) for word in ['inf', '-inf', 'nan', '2']}")
+    lab.run("rows = tour.bars('Errors', values, unit='error').spec['data']['values']")
+    assert lab.value("[row['label'] for row in rows]") == ["inf", "-inf", "nan", "2.00"]
+    assert lab.value("[row['value'] for row in rows]") == [0, 0, 0, 2]

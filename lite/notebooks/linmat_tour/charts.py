@@ -160,8 +160,8 @@ def bars(
         {
             "series": _key(name),
             "top": top + _BAR * place,
-            "value": float(value),
-            "end": max(float(value), 0),
+            "value": _length(value),
+            "end": max(_length(value), 0),
             "label": _number(value),
             "spoken": f"{heading} {name}: {_number(value)}",
         }
@@ -187,10 +187,15 @@ def bars(
     return _chart(title, note, rows, 560, legend=len(series) > 1, height=height, layer=layers)
 
 
+def _length(value: float) -> float:
+    """Infinity and NaN get a label, but no bar."""
+    return float(value) if np.isfinite(value) else 0.0
+
+
 def _number(value: float) -> str:
     if 0 < abs(value) < 0.01:
         return f"{value:.2g}"
-    return figure(value) if value >= 1 else f"{value:.2f}"
+    return figure(value) if 1 <= value < np.inf else f"{value:.2f}"
 
 
 def grid(title: str, similarities: ArrayLike, names: Sequence[str]) -> Chart:
