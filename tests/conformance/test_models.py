@@ -1,6 +1,7 @@
 """A language model on every device. tests/integration/test_models.py compares with transformers."""
 
 import json
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -55,6 +56,8 @@ def test_a_packed_model_is_near_its_original_and_saves_exactly(shader_device, tm
     assert (again.nbytes, again.bits) == (model.nbytes, 8)
     assert np.array_equal(again.logits(PROMPT).numpy(), logits)
     assert finished(again.generate(PROMPT, max_new_tokens=1, stop_ids=[])) == [logits[-1].argmax()]
+    with pytest.raises(lm.ArgumentError, match=r"model\.save"):
+        pickle.dumps(model)
 
 
 @pytest.mark.parametrize(("candidates", "top_p"), [(None, 1.0), (5, 1.0), (5, 0.6), (260, 0.3)])

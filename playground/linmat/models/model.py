@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -150,6 +150,9 @@ class Model:
             if self._held is None or self._held.backend.lost:
                 self._held = Session(self.decoder)
             yield self._held
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("A Model cannot be pickled or copied. Use model.save(path) and lm.models.load(path).")
 
     def __repr__(self) -> str:
         config = self.config
