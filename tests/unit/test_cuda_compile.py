@@ -1,5 +1,6 @@
 """Every CUDA kernel variant compiles, and the cache on disk survives damage. NVRTC needs no GPU."""
 
+import functools
 import hashlib
 import itertools
 import sys
@@ -194,12 +195,23 @@ def earlier_builds(request, tmp_path, monkeypatch):
     monkeypatch.setenv("LINMAT_CACHE_DIR", str(cache.mkdir(f"kernels-{options}") if cache else tmp_path))
 
 
+@functools.cache
+def kernels(card):
+    return [step for spec in specs() for step in lower(spec, card, Scratch(5)) if isinstance(step, Kernel)]
+
+
+def to_compile(card):
+    """The variants that no older card has, and one of each file for the lines that depend on the architecture."""
+    sources = [step.source for step in kernels(card)]
+    older = {step.source for each in CARDS[: CARDS.index(card)] for step in kernels(each)}
+    return (set(sources) - older) | set({source.filename: source for source in sources}.values())
+
+
 @pytest.mark.usefixtures("earlier_builds")
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.capability}")
 def test_every_variant_compiles(card):
-    work = [step for spec in specs() for step in lower(spec, card, Scratch(5)) if isinstance(step, Kernel)]
-    assert all(step.shared_bytes <= card.shared_bytes and step.threads <= 1024 for step in work)
-    sources = {step.source for step in work}
+    assert all(step.shared_bytes <= card.shared_bytes and step.threads <= 1024 for step in kernels(card))
+    sources = to_compile(card)
     files = {file.name for file in (resources.files("linmat.native") / "cuda").iterdir() if file.name.endswith(".cu")}
     assert {source.filename for source in sources} == files - ABSENT[card.capability]
     with ThreadPoolExecutor(2) as pool:
