@@ -42,19 +42,18 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["folder", "wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_package_runs_on_cpu_and_webgpu(source, repository, tmp_path, user_environment):
     clone, venv = tmp_path / "clone", tmp_path / "venv"
     run("git", "clone", repository, clone)
     pip = [sys.executable, "-m", "pip"]
-    # Only the folder is built in an environment of its own, which takes a fresh copy of the compiler.
     if source == "wheel":
         # This goes by way of the source archive, so it also shows that the archive is whole.
         run(sys.executable, "-m", "build", "--no-isolation", cwd=clone)
-    elif source == "git":
-        address = f"git+{repository.as_uri()}"
-        run(*pip, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir=dist", address, cwd=clone)
-    (target,) = ["."] if source == "folder" else (clone / "dist").glob("*.whl")
+        (target,) = (clone / "dist").glob("*.whl")
+    else:
+        # pip clones it and then does what `pip install .` does, in an environment with a fresh copy of the compiler.
+        target = f"git+{repository.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(*pip, "--python", venv / "bin" / "python", "install", "--no-compile", target, cwd=clone, env=user_environment)
     clone.rename(tmp_path / "gone")
