@@ -195,7 +195,7 @@ def _length(value: float) -> float:
 def _number(value: float) -> str:
     if 0 < abs(value) < 0.01:
         return f"{value:.2g}"
-    return figure(value) if 1 <= value < np.inf else f"{value:.2f}"
+    return figure(value) if value >= 1 else f"{value:.2f}"
 
 
 def grid(title: str, similarities: ArrayLike, names: Sequence[str]) -> Chart:

@@ -83,7 +83,7 @@ def bar(fraction: float, text: str) -> Html:
 
 def figure(value: float) -> str:
     """Three significant digits or more, with no exponent."""
-    exponent = math.floor(math.log10(value)) if value > 0 else 2
+    exponent = math.floor(math.log10(value)) if 0 < value < math.inf else 2
     decimals = max(2 - exponent, 0)
     return f"{value:,.{decimals}f}"
 
