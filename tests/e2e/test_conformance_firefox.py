@@ -9,8 +9,8 @@ from . import cells, webdriver
 
 TUNING = json.dumps({"format": 1, "winners": {"one_row": "matvec_32x8x1"}})
 
-# These files force hundreds of shader variants, and take most of the time. The native run compiles the same ones with
-# the same compiler, for the same adapter.
+# These files force hundreds of shader variants, and take most of the time. Native wgpu runs them with the same
+# compiler and adapter, except for the sweeps that .ci/run leaves to Chromium.
 # A pattern needs its first slash, or pytest looks only under the notebook's folder.
 SWEEPS = ("any_width", "attention", "block_formats", "large_work", "prologue", "rows", "shader_variants")
 OPTIONS = [] if os.environ.get("LINMAT_FIREFOX_SWEEPS") else [f"--ignore-glob=/*/test_{name}.py" for name in SWEEPS]
